@@ -1,0 +1,1 @@
+from onward.errors import OnwardError
