@@ -1,0 +1,56 @@
+"""Three scores for class-conditional samples. Each catches a way of cheating on the others."""
+
+import torch
+from torch import Tensor
+
+from onward import OnwardError
+
+
+def scores(samples: Tensor, requested: Tensor, real: Tensor, labels: Tensor) -> dict[str, float]:
+    """Score uint8 `samples`, drawn for the classes `requested`, against the uint8 training images and their labels.
+
+    accuracy: the share that scikit-learn's default SVC, fitted to the real images, reads as the requested class.
+    spread: the mean distance between two samples of a class, relative to real images. Collapse brings it to 0.
+    novelty: the mean distance to the nearest training image, relative to that from a training image to the nearest
+        other one. Copying brings it to 0.
+    """
+    samples, real = (images.cpu().flatten(1).double() / 255 for images in (samples, real))
+    requested, labels = requested.cpu(), labels.cpu()
+    classes, counts = requested.unique(return_counts=True)
+    classes = classes[counts > 1]
+    if len(classes) == 0:
+        raise OnwardError(f"Scoring needs two samples of the same class, and {len(samples)} gave none. Draw more.")
+    return {
+        "accuracy": _accuracy(samples, requested, real, labels),
+        "spread": _spread(samples, requested, classes) / _spread(real, labels, classes),
+        "novelty": _distance_to_nearest(samples, real, rank=1) / _distance_to_nearest(real, real, rank=2),
+    }
+
+
+def _accuracy(samples: Tensor, requested: Tensor, real: Tensor, labels: Tensor) -> float:
+    try:
+        from sklearn.svm import SVC
+    except ModuleNotFoundError as error:
+        raise OnwardError(
+            'Scoring needs scikit-learn, which is not installed. Run `pip install ".[digits]"` in the checkout.'
+        ) from error
+
+    # This is SVC() with its default RBF kernel and gamma. Matrix products give that kernel several times faster.
+    gamma = 1 / (real.shape[1] * real.var(correction=0))
+
+    def kernel(images: Tensor) -> Tensor:
+        return torch.cdist(images, real).square_().mul_(-gamma).exp_()
+
+    classifier = SVC(kernel="precomputed").fit(kernel(real).numpy(), labels.numpy())
+    read = torch.cat([torch.from_numpy(classifier.predict(kernel(part).numpy())) for part in samples.split(1000)])
+    return (read == requested).double().mean().item()
+
+
+def _spread(images: Tensor, labels: Tensor, classes: Tensor) -> float:
+    return torch.stack([torch.pdist(images[labels == label]).mean() for label in classes]).mean().item()
+
+
+def _distance_to_nearest(images: Tensor, real: Tensor, *, rank: int) -> float:
+    """The mean distance to the `rank`-th nearest real image. A real image is its own first."""
+    nearest = [torch.cdist(part, real).topk(rank, largest=False).values[:, -1] for part in images.split(1000)]
+    return torch.cat(nearest).mean().item()
