@@ -1,0 +1,10 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory or one of its checkpoints.")]
+At = Annotated[str, typer.Option(metavar="best|last|STEP", help="Which of the run's checkpoints.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]

@@ -1,0 +1,139 @@
+"""Sources whose every batch is a function of its position: map-style data sets, tensors and seeds."""
+
+import sys
+from abc import abstractmethod
+from collections.abc import Generator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+
+from onward.data import batches
+from onward.data.order import Order
+from onward.data.seeding import key_for, mix, seed_all
+from onward.data.source import Cutter, Loaded, Reader, Source, one_thread
+from onward.plan import Stream
+
+
+class IndexedSource(Source):
+    def __init__(self, stream: Stream, name: str, batch_size: int, seed: int, device: torch.device) -> None:
+        super().__init__(stream, name, batch_size, seed, device)
+        self.size = len(stream.dataset) if hasattr(stream.dataset, "__len__") else None
+        self.order = Order(key_for(seed, "order", name), self.size or 1, stream.shuffle, stream.sample_weights)
+
+    @abstractmethod
+    def load(self, position: int, size: int, cutter: Cutter) -> Loaded: ...
+
+    def read(self, start: int, stop: int | None, cutter: Cutter, workers: int) -> Reader:
+        yield from _Batches(self, start, stop, cutter)
+
+    def send(self, values: Any) -> Tensor:
+        tensor = torch.from_numpy(values)
+        return batches.to_device(tensor.pin_memory() if self.device.type == "cuda" else tensor, self.device)
+
+
+class _Batches(Dataset[Loaded]):
+    """A stretch of a stream as a data set of whole batches, which a `DataLoader` can spread over workers."""
+
+    def __init__(self, source: IndexedSource, start: int, stop: int | None, cutter: Cutter) -> None:
+        self.source, self.cutter = source, cutter
+        self.positions = range(start, stop or source.size or 0, source.batch_size)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: int) -> Loaded:
+        position = self.positions[index]
+        return self.source.load(position, min(self.positions.step, self.positions.stop - position), self.cutter)
+
+    def __iter__(self) -> Generator[Loaded, None, None]:
+        # Not Python's fallback on __getitem__, which would take a data set's IndexError for the end.
+        return (self[index] for index in range(len(self)))
+
+
+class DatasetSource(IndexedSource):
+    """Any map-style data set. The generators are seeded for each sample by its position in the stream."""
+
+    def load(self, position: int, size: int, cutter: Cutter) -> Loaded:
+        indices = self.order.indices(position, position + size).tolist()
+        keys = mix(self.sample_key, np.arange(position, position + size, dtype=np.uint64)).tolist()
+
+        def sample(offset: int) -> Any:
+            seed_all(keys[offset])
+            try:
+                return self.stream.dataset[indices[offset]]
+            except Exception as error:
+                error.add_note(f"while loading sample {indices[offset]} of the stream {self.name!r}")
+                raise
+
+        with one_thread():
+            return self.assemble(position, size, cutter(size), sample)
+
+    def read(self, start: int, stop: int | None, cutter: Cutter, workers: int) -> Reader:
+        stretch = _Batches(self, start, stop, cutter)
+        if not workers:
+            yield from stretch
+            return
+        yield from DataLoader(
+            stretch,
+            batch_size=None,
+            collate_fn=_as_it_is,
+            num_workers=min(workers, len(stretch)),
+            pin_memory=self.device.type == "cuda",
+            # Forked workers need neither a main guard in the script nor a data set that pickles.
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
+        )
+
+
+def _as_it_is(loaded: Any) -> Any:
+    return loaded
+
+
+class TensorSource(IndexedSource):
+    """Tensors, indexed a batch at a time, and kept on the device if they take under a quarter of its free memory."""
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        tensors = backing_tensors(self.stream.dataset) or ()
+        fits = self.device.type == "cuda" and sum(t.nbytes for t in tensors) < torch.cuda.mem_get_info()[0] / 4
+        return tuple(tensor.to(self.device if fits else "cpu") for tensor in tensors)
+
+    @cached_property
+    def subsets(self) -> list[Any]:
+        dataset, subsets = self.stream.dataset, []
+        while isinstance(dataset, Subset):
+            subsets.append(torch.as_tensor(dataset.indices, device="cpu").numpy() % len(dataset.dataset))  # type: ignore[arg-type]
+            dataset = dataset.dataset
+        self.bare = isinstance(dataset, Tensor)
+        return subsets
+
+    def load(self, position: int, size: int, cutter: Cutter) -> Loaded:
+        indices = self.order.indices(position, position + size)
+        for subset in self.subsets:
+            indices = subset[indices]
+        spans, pieces = cutter(size), []
+        for start, stop in spans:
+            rows = torch.from_numpy(indices[start:stop]) if self.tensors[0].is_cpu else self.send(indices[start:stop])
+            columns = tuple(tensor.index_select(0, rows) for tensor in self.tensors)
+            pieces.append(columns[0] if self.bare else columns)
+        return Loaded(size, spans, pieces)
+
+
+def backing_tensors(dataset: Any) -> tuple[Tensor, ...] | None:
+    """The tensors behind a data set that does nothing but index them."""
+    if isinstance(dataset, Tensor):
+        return (dataset,)
+    getitem = getattr(type(dataset), "__getitem__", None)
+    if getitem is Subset.__getitem__:
+        return backing_tensors(dataset.dataset)
+    return dataset.tensors if getitem is TensorDataset.__getitem__ else None
+
+
+class SeedSource(IndexedSource):
+    def load(self, position: int, size: int, cutter: Cutter) -> Loaded:
+        seeds = mix(self.sample_key, np.arange(position, position + size, dtype=np.uint64)).view(np.int64)
+        spans = cutter(size)
+        return Loaded(size, spans, [self.send(seeds[start:stop].copy()) for start, stop in spans])

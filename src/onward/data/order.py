@@ -1,0 +1,59 @@
+"""Which sample stands at each position of an endless stream, computed without looking at earlier positions."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from onward.data.seeding import mix
+from onward.errors import OnwardError
+
+_ROUNDS = 6
+_BLOCK = 2**14  # positions computed at once, so that NumPy's overhead per call is spread over many steps
+
+
+class Order:
+    """A new permutation for every pass over `size` samples, or independent weighted draws."""
+
+    def __init__(self, key: int, size: int, shuffle: bool = True, weights: Any = None) -> None:
+        self.key, self.size, self.shuffle = key, size, shuffle
+        self.cumulative = None if weights is None else _cumulative(weights, size)
+        self._start, self._block = 0, np.empty(0, np.int64)
+
+    def indices(self, start: int, stop: int) -> NDArray[np.int64]:
+        if start < self._start or stop > self._start + len(self._block):
+            positions = np.arange(start, max(stop, start + _BLOCK), dtype=np.uint64)
+            self._start, self._block = start, self._at(positions).astype(np.int64)
+        return self._block[start - self._start : stop - self._start]
+
+    def _at(self, positions: NDArray[np.uint64]) -> NDArray[Any]:
+        if self.cumulative is not None:
+            return np.searchsorted(self.cumulative, (mix(self.key, positions) >> 11) * 2.0**-53, side="right")
+        passes, offsets = np.divmod(positions, np.uint64(self.size))
+        return _permute(offsets, mix(self.key, passes), self.size) if self.shuffle else offsets
+
+
+def _permute(values: NDArray[np.uint64], keys: NDArray[np.uint64], size: int) -> NDArray[np.uint64]:
+    """A Feistel network permutes the next power of two; whatever lands beyond `size` goes through it again."""
+    bits = max(5, (size - 1).bit_length())  # narrower networks shuffle unevenly
+    values, waiting = values.copy(), np.arange(len(values))
+    while len(waiting):
+        x, key, low = values[waiting], keys[waiting], bits // 2
+        for turn in range(_ROUNDS):
+            right, high = x & (2**low - 1), bits - low
+            x = (right << high) | ((x >> low) ^ (mix(key, right * _ROUNDS + turn) & (2**high - 1)))
+            low = high
+        values[waiting] = x
+        waiting = waiting[x >= size]
+    return values
+
+
+def _cumulative(weights: Any, size: int) -> NDArray[np.float64]:
+    values = torch.as_tensor(weights, dtype=torch.float64, device="cpu").numpy()
+    if values.shape != (size,):
+        raise OnwardError(f"sample_weights has shape {values.shape}; give one weight for each of the {size} samples.")
+    if not (np.isfinite(values).all() and values.min() >= 0 and values.max() > 0):
+        raise OnwardError("sample_weights must be finite, not negative, and not all zero.")
+    running = np.cumsum(values)
+    return running / running[-1]

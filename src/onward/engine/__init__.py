@@ -1,0 +1,1 @@
+"""The loop, one step, compilation and evaluation."""

@@ -1,0 +1,119 @@
+"""Where and how a run computes. Everything is decided by rule, so that a restart decides the same."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import psutil
+import torch
+
+from onward.data.seeding import generators_preserved
+from onward.errors import OnwardError
+from onward.settings import Settings
+
+HALF_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+# compile=auto compiles a run with at least this many steps, or this product of parameters and samples.
+WORTH_COMPILING_STEPS = 2000
+WORTH_COMPILING_WORK = 1e12
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+    workers: int
+
+    @classmethod
+    def choose(cls, settings: Settings) -> "Hardware":
+        device = _device(settings.device)
+        # On a CPU the cores are busy with arithmetic, and a spawned worker would need a main guard in the script.
+        spare = min(8, cpu_count() - 1) if device.type == "cuda" and sys.platform == "linux" else 0
+        return cls(device, settings.precision, spare if settings.workers is None else settings.workers)
+
+    @property
+    def widest(self) -> torch.dtype:
+        return torch.float32 if self.device.type == "mps" else torch.float64
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self.precision in HALF_PRECISIONS:
+            return torch.autocast(self.device.type, HALF_PRECISIONS[self.precision])
+        return contextlib.nullcontext()
+
+    def memory_bytes(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        return torch.mps.driver_allocated_memory() if self.device.type == "mps" else psutil.Process().memory_info().rss
+
+    def why_not_compile(self, setting: str | bool, steps: int, work: float) -> str | None:
+        if setting is False:
+            return "compile=false"
+        if setting == "auto" and self.device.type == "mps":
+            return "compilation for MPS is experimental; compile=true tries it"
+        if setting == "auto" and steps < WORTH_COMPILING_STEPS and work < WORTH_COMPILING_WORK:
+            return "the run is too short to repay compilation; compile=true overrides this"
+        compiler = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
+        if self.device.type == "cpu" and not shutil.which(compiler):
+            return f"the C++ compiler {compiler} was not found; install it, or name another in CXX"
+        if self.device.type == "cuda" and not find_spec("triton"):
+            return "Triton is not installed"
+        return None
+
+    @contextlib.contextmanager
+    def configured(self, settings: Settings) -> Iterator[None]:
+        """Set torch's process-wide switches for the run, and put them back afterwards."""
+        with contextlib.ExitStack() as undo:
+
+            def switch(owner: Any, name: str, value: Any) -> None:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+
+            if self.device.type == "cuda":
+                if settings.deterministic:
+                    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+                    switch(torch.backends.cudnn, "benchmark", False)
+                undo.enter_context(torch.cuda.device(self.device))
+                switch(torch.backends.cuda.matmul, "allow_tf32", self.precision == "tf32")
+                switch(torch.backends.cudnn, "allow_tf32", self.precision == "tf32")
+            # A CPU needs this too: with several threads, the gradient of an indexing is summed in any order.
+            if settings.deterministic or self.device.type == "cpu":
+                undo.callback(
+                    torch.use_deterministic_algorithms,
+                    torch.are_deterministic_algorithms_enabled(),
+                    warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+                )
+                torch.use_deterministic_algorithms(True, warn_only=not settings.deterministic)
+                switch(torch.utils.deterministic, "fill_uninitialized_memory", False)
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(settings.threads or torch.get_num_threads())
+            undo.enter_context(generators_preserved(self.device))
+            undo.enter_context(torch.enable_grad())
+            yield
+
+
+def cpu_count() -> int:
+    """The cores that this process may use, which a job scheduler may have limited."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _device(name: str) -> torch.device:
+    present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if present["mps"] else "cpu"
+    kind, _, index = name.partition(":")
+    if kind not in present or not (index or "0").isdigit():
+        raise OnwardError(f"device: {name!r} is none of auto, cpu, cuda, cuda:N and mps.")
+    if int(index or 0) >= present[kind]:
+        raise OnwardError(f"device: {name} is not available on this machine. Use device=auto.")
+    if kind == "cuda":
+        return torch.device(kind, int(index) if index else torch.cuda.current_device())
+    return torch.device(kind)

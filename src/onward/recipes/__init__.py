@@ -1,0 +1,1 @@
+"""Published methods, written on the public names of the engine."""

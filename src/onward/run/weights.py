@@ -1,0 +1,84 @@
+"""Finding weights: a checkpoint of a run, or a plain file."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from onward.errors import OnwardError
+from onward.run.checkpoint import SUMS, Checkpoint, Damaged, checkpoints_in
+from onward.run.files import replacing, writable
+from onward.run.journal import Journal
+
+Read = TypeVar("Read")
+
+
+def newest_sound(run: Path, read: Callable[[Checkpoint], Read], journal: Journal) -> tuple[Checkpoint, Read] | None:
+    """The newest checkpoint from which `read` succeeds, or None if the run has no checkpoint at all."""
+    checkpoints = checkpoints_in(run)
+    for checkpoint in checkpoints.values():
+        try:
+            return checkpoint, read(checkpoint)
+        except Damaged as damage:
+            journal.warn(f"{damage} Passing over it.")
+    if checkpoints:
+        raise OnwardError(f"No checkpoint in {run} is sound. Restore one from a copy, or train into another directory.")
+    return None
+
+
+def locate(path: Path, at: str, journal: Journal) -> Checkpoint:
+    """The checkpoint that `path` is, or the one of the run at `path` that `at` names: last, best or a step."""
+    if (path / SUMS).exists() or (path / "meta.json").exists():
+        if at != "last":
+            raise OnwardError(f"{path} is one checkpoint. Give its run directory to choose with --at.")
+        return Checkpoint(path)
+    if not path.is_dir():
+        raise OnwardError(f"{path} is not a directory. Give a run directory or one of its checkpoints.")
+    checkpoints, at = checkpoints_in(path), at.lower()
+    if at in ("last", "best"):
+        found = newest_sound(path, lambda c: (c.meta, at == "last" and c.verified("weights.safetensors")), journal)
+        if found is None:
+            raise OnwardError(f"{path} has no checkpoint. Give the directory of a run that has saved one.")
+        if at == "last":
+            return found[0]
+        if (best := found[0].meta["best"]["step"]) is None:
+            raise OnwardError(f"No eval of {path} has named a best checkpoint. Use --at last.")
+        at = str(best)
+    if not at.isdecimal() or int(at) not in checkpoints:
+        raise OnwardError(f"--at: {path} has no checkpoint {at}. Use best, last or one of {sorted(checkpoints)}.")
+    return checkpoints[int(at)]
+
+
+def read_file(path: Path) -> dict[str, Tensor]:
+    """A state dict from safetensors, or from `torch.save` by the loader that runs no code."""
+    try:
+        state: Any = (
+            load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        )
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError):
+        raise OnwardError(
+            f"{path} is damaged, or holds more than tensors and could only be loaded by running code from it. "
+            "Give a .safetensors file, or what torch.save(model.state_dict(), ...) writes."
+        ) from None
+    if not isinstance(state, Mapping) or not all(
+        isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()
+    ):
+        keys = f" It has the keys {list(state)[:8]}." if isinstance(state, Mapping) else ""
+        raise OnwardError(f"{path} is not a plain state dict.{keys} Save model.state_dict() alone.")
+    return dict(state)
+
+
+def export(checkpoint: Checkpoint, name: str, path: Path) -> None:
+    states = checkpoint.read("weights")
+    if name not in states:
+        raise OnwardError(f"--state: {checkpoint.path} has no {name!r}. Choose one of {', '.join(states)}.")
+    if (path.parent / SUMS).exists() and (path.parent / "meta.json").exists():
+        raise OnwardError(f"{path} lies inside a checkpoint. Export to another folder.")
+    tensors = {key: value for key, value in states[name].items() if isinstance(value, Tensor)}
+    with writable(path), replacing(path) as temporary:
+        temporary.write_bytes(save(tensors, {"format": "pt"}))

@@ -1,0 +1,119 @@
+"""The settings that every run has, under the same names in Python, in YAML and on the command line."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from onward.errors import OnwardError
+
+LENGTHS = ("steps", "samples", "epochs")
+
+Model = TypeVar("Model", bound=BaseModel)
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Section(BaseModel):
+    """A group of typed settings that refuses unknown keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+
+
+class Settings(Section):
+    steps: PositiveInt | None = Field(None, description="Length of the run in steps.")
+    samples: PositiveInt | None = Field(None, description="Length in samples, rounded up to whole steps.")
+    epochs: PositiveFloat | None = Field(None, description="Length in passes over the data, rounded up likewise.")
+    batch_size: PositiveInt | None = Field(None, description="Samples per step, over all pieces.")
+    seed: NonNegativeInt = Field(0, description="Fixes the order of samples and every random draw.")
+    clip: PositiveFloat | None = Field(None, description="The largest gradient norm.")
+    precision: Annotated[Literal["fp32", "tf32", "bf16", "fp16"], AnyCase] = Field(
+        "fp32", description="Arithmetic of the forward pass. fp16 scales the loss."
+    )
+
+    micro_batch: PositiveInt | None = Field(None, description="The most samples in one forward pass.")
+    workers: NonNegativeInt | None = Field(None, description="Loader processes per stream.")
+    compile: Annotated[Literal["auto"] | bool, AnyCase] = Field("auto", description="Whether to compile the step.")
+    deterministic: bool = Field(False, description="Use only reproducible GPU kernels.")
+    device: Annotated[str, BeforeValidator(lambda value: str(value).lower())] = Field(
+        "auto", description="cpu, cuda, cuda:N or mps."
+    )
+    threads: PositiveInt | None = Field(None, description="CPU threads for arithmetic.")
+
+    log_every: PositiveInt = Field(50, description="Steps between rows of metrics.")
+    eval_every: Annotated[PositiveInt | Literal["epoch"] | None, AnyCase] = Field(
+        None, description="Steps between evaluations, or 'epoch'."
+    )
+    save_every: PositiveInt = Field(1000, description="Steps between checkpoints.")
+    keep: PositiveInt = Field(3, description="How many of the latest checkpoints stay, besides the best.")
+    accept: Annotated[tuple[str, ...], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v)] = Field(
+        (), description="Keys whose change should not stop a run from continuing."
+    )
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        given = [name for name in LENGTHS if name in self.model_fields_set and getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValueError(f"Give the length once, not as {' and '.join(given)}.")
+        for name in set(LENGTHS) - set(given) if given else ():  # a recipe's default may be in another unit
+            self.__dict__[name] = None
+        return self
+
+    def as_config(self) -> dict[str, Any]:
+        """Plain values that `validate` takes back. A `SecretStr` comes out as asterisks."""
+        return self.model_dump(mode="json", exclude={name for name in LENGTHS if getattr(self, name) is None})
+
+
+def validate(model: type[Model], values: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Model:
+    """Build typed settings, or explain every bad key. `origins` says where each dotted key was written."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        known = list(_keys(model))
+        problems: dict[str, list[str]] = {}
+        for problem in error.errors():
+            parts = [str(part) for part in problem["loc"]]
+            if problem["type"] == "extra_forbidden":
+                remedy = f"unknown setting. {_nearest('.'.join(parts), known)}"
+            else:
+                while parts and ".".join(parts) not in known:  # pydantic appends the member of a union that it tried
+                    parts.pop()
+                remedy = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            problems.setdefault(".".join(parts), []).append(remedy)
+        lines = [
+            ": ".join(filter(None, [(origins or {}).get(key), key, ", or ".join(dict.fromkeys(remedies))]))
+            for key, remedies in problems.items()
+        ]
+        raise OnwardError("\n".join(lines)) from None
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from _keys(kind, f"{prefix}{name}.")
+
+
+def _nearest(key: str, known: list[str]) -> str:
+    elsewhere = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    close = elsewhere or difflib.get_close_matches(key.lower(), known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"The settings are: {', '.join(known)}."

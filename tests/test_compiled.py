@@ -1,0 +1,193 @@
+"""The compiled tiers against the eager one."""
+
+import random
+
+import jobs
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import nn
+
+from onward import Mean, keyed
+
+
+def test_the_whole_step_with_batch_norm_a_schedule_an_ema_and_a_skipped_step():
+    def loss(model, batch, step):
+        poison = torch.where(step.index == 5, torch.nan, 0)
+        noise = keyed.normal(batch[1] + step.index, 4)
+        return {"ce": jobs.cross_entropy(model, (batch[0] + poison + 0.1 * noise, batch[1])), "at": step.fraction}
+
+    def job(**settings):
+        model = jobs.network(norm=True)
+        optimizer = torch.optim.AdamW(
+            [{"params": model[0].parameters(), "lr": 0.02}, {"params": model[1:].parameters()}]
+        )
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.02, 0.01], 20)
+        ema = {"half_life": 50, "rampup": 0.5}
+        jobs.fit(
+            model, loss, optimizer=optimizer, scheduler=scheduler, ema=ema, clip=0.5, steps=20, log_every=3, **settings
+        )
+
+    job(compile=True)
+    job(compile=False, out="eager")
+    assert "The step is compiled whole" in jobs.log() and "eagerly" not in jobs.log()
+    assert jobs.rows("run")[1]["skipped"] == 1
+    jobs.assert_close("run", "eager")
+
+    command = jobs.command("export", "run", "plain.safetensors", "--state", "model")  # pitfall 7
+    jobs.network(norm=True).load_state_dict(load_file("plain.safetensors"))
+    assert "step 20" in command.stdout
+
+
+def penalty_by_autograd(state, batch):
+    real = batch["real"].detach().requires_grad_()
+    (gradient,) = torch.autograd.grad(state["D"](real).sum(), real, create_graph=True)
+    return Mean(gradient.square().sum(1), weight=2.0)
+
+
+def test_a_gan_with_a_lazy_penalty():
+    jobs.gan(compile=False, out="eager")
+    jobs.crashing(jobs.gan, at=8, compile=True)
+    jobs.gan(compile=True)
+    assert "Phase r1 is compiled whole" in jobs.log() and "eagerly" not in jobs.log()
+    jobs.assert_close("run", "eager")
+    jobs.gan(penalty_by_autograd, compile=True, out="autograd")
+    jobs.assert_close("autograd", "eager")
+
+
+def test_split_batches_have_compiled_passes():
+    jobs.two_streams(compile=False, out="eager")
+    jobs.two_streams(compile=True, micro_batch=3)
+    assert "compiled passes and the optimizer apart: the batch is split" in jobs.log()
+    jobs.assert_close("run", "eager")
+
+
+def test_gradient_hooks_and_unusual_optimizers_keep_the_optimizer_apart():
+    model = jobs.network()
+    before = model[0].weight.detach().clone()
+    model[0].weight.register_hook(torch.zeros_like)
+    jobs.fit(model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1), compile=True)
+    assert torch.equal(model[0].weight, before) and "gradient hook" in jobs.log()
+    for out, compile in (("compiled", True), ("eager", False)):
+        model = jobs.network()
+        jobs.fit(model, optimizer=torch.optim.RMSprop(model.parameters()), compile=compile, out=out)
+    assert "optimizer apart: RMSprop" in jobs.log("compiled")
+    jobs.assert_close("compiled", "eager")
+
+
+def test_compiled_dropout_has_the_right_rate_a_new_mask_each_step_and_its_own_mask_in_the_gradient():
+    def loss(model, batch):
+        kept = F.dropout(model.weight.expand(64, 1024), 0.25)
+        return {"loss": Mean(kept), "dropped": Mean(kept == 0)}
+
+    model = nn.Embedding(1, 1024, _weight=torch.ones(1, 1024))
+    jobs.fit(model, loss, optimizer=torch.optim.SGD(model.parameters(), lr=100), steps=1, compile=True, out="one")
+    assert (1 - model.weight).sum().item() / 100 == pytest.approx(jobs.rows("one")[0]["loss"], rel=1e-5)
+    jobs.fit(model, loss, optimizer=torch.optim.SGD(model.parameters(), lr=0), log_every=1, compile=True)
+    dropped = [row["dropped"] for row in jobs.rows("run")]
+    assert dropped == pytest.approx([0.25] * 10, abs=0.01) and len(set(dropped)) > 7
+
+
+def test_embedding_gradients_on_two_threads_repeat_to_the_bit():
+    def job(out):
+        torch.manual_seed(0)
+        model, tokens = nn.Embedding(5, 64), torch.randint(5, (64, 512))
+        jobs.fit(
+            model, lambda m, b: Mean(m(b).cumsum(2).sin()), tokens, batch_size=32, compile=True, threads=2, out=out
+        )
+
+    job("first")
+    job("second")
+    jobs.assert_identical("first", "second")
+
+
+def branching(model, batch):
+    loss = F.cross_entropy(model(batch[0]), batch[1])
+    return loss * 2 if loss > 1 else loss
+
+
+def counting():
+    calls = 0
+
+    def loss(model, batch):
+        nonlocal calls
+        calls += 1
+        return F.cross_entropy(model(batch[0]), batch[1]) * min(1, calls / 5)
+
+    return loss
+
+
+def by_step(model, batch, step):
+    return Mean(model(batch[0]).square()) if step.index < 4 else jobs.cross_entropy(model, batch)
+
+
+def drawing(model, batch):
+    return F.cross_entropy(model(batch[0] * np.random.beta(2, 2)), batch[1]) * random.random()
+
+
+@pytest.mark.parametrize("make", [lambda: branching, counting, lambda: by_step, lambda: drawing])
+def test_a_loss_that_cannot_be_captured_trains_eagerly_and_says_why_once(make):
+    jobs.fit(loss=make(), compile=True, log_every=1)
+    jobs.fit(loss=make(), compile=False, log_every=1, out="eager")
+    jobs.assert_identical("run", "eager")
+    assert jobs.log().count("could not be captured") == 1
+
+
+def test_a_python_value_that_changes_later_is_not_baked_in():
+    def job(**settings):
+        factor = [1.0]
+
+        def rate(step):
+            factor[0] = 1.0 if step.index < 3 else -1.0
+            return 1.0
+
+        def loss(model, batch):
+            return Mean(model(batch[0]).square(), weight=factor[0])
+
+        jobs.fit(loss=loss, scheduler=rate, log_every=1, save_every=2, **settings)
+
+    job(compile=False, out="eager")
+    job(compile=True, out="unbroken")
+    assert "Python value that changed" in jobs.log("unbroken")
+    jobs.assert_close("unbroken", "eager")
+    jobs.crashing(job, at=8, compile=True)
+    job(compile=True)
+    jobs.assert_identical("run", "unbroken")
+
+
+def test_a_short_last_batch_runs_eagerly_even_when_a_restart_meets_it_first():
+    def job(**settings):
+        jobs.fit(data=torch.utils.data.DataLoader(jobs.points(21), 8), compile=True, save_every=2, **settings)
+
+    job(out="unbroken")
+    jobs.crashing(job, at=3)
+    job()
+    jobs.assert_identical("run", "unbroken")
+    assert jobs.log("unbroken").count("differs in shape") == 1
+
+
+def test_varying_shapes_are_not_compiled():
+    data = [torch.randn(n, 4) for n in range(1, 40)]
+    jobs.fit(loss=lambda model, batch: Mean(model(batch).square()), data=data, collate=torch.cat, compile=True)
+    assert "batches differ in shape" in jobs.log()
+
+
+def test_without_a_compiler_training_is_eager(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert jobs.fit(compile=True)[1].step == 10
+    assert "no-such-compiler was not found" in jobs.log()
+
+
+def test_auto_compiles_long_runs_only():
+    jobs.fit(out="short")
+    jobs.crashing(jobs.fit, at=2, steps=10_000)
+    assert "too short" in jobs.log("short") and "compiled whole" in jobs.log()
+
+
+def test_a_model_that_the_user_compiled_is_saved_with_plain_keys():  # pitfall 7
+    model = jobs.network()
+    jobs.fit(torch.compile(model, backend="eager"), ema=0.9, steps=5)
+    assert jobs.final_state("run")["weights"]["ema"].keys() == model.state_dict().keys()
+    assert jobs.fit(ema=0.9)[1].step == 10
