@@ -34,6 +34,7 @@ class DigitNetwork(nn.Module):
         if max(config.frequencies_in, config.frequencies_out) > side:
             raise OnwardError(f"frequencies_in and frequencies_out can be at most {side}, the side of the images.")
         self.classes = classes
+        self.hidden = config.hidden
         self.dropout = config.dropout
 
         self.register_buffer("reading", _cosine_basis(config.frequencies_in, side), persistent=False)
@@ -45,7 +46,10 @@ class DigitNetwork(nn.Module):
 
         self.condition = nn.Linear(4 * _TIME_FREQUENCIES + classes + 1, config.embedding, bias=False)
         nn.init.normal_(self.condition.weight[:, 4 * _TIME_FREQUENCIES :], std=0.5)
-        self.modulation = _zero_linear(config.embedding, (config.depth + 1) * 2 * config.width)
+        # One layer for each use, not slices of a wide one, so that all blocks compile to the same kernels.
+        self.modulation = nn.ModuleList(
+            _zero_linear(config.embedding, 2 * config.width) for _ in range(config.depth + 1)
+        )
         self.first = nn.Linear(channels * config.frequencies_in**2, config.width, bias=False)
         self.up = nn.ModuleList(nn.Linear(config.width, 2 * config.hidden, bias=False) for _ in range(config.depth))
         self.down = nn.ModuleList(_zero_linear(config.hidden, config.width) for _ in range(config.depth))
@@ -55,14 +59,15 @@ class DigitNetwork(nn.Module):
         angles = (torch.stack([tau1, tau2], 1)[:, :, None] * self.frequencies).flatten(1)
         one_hot = labels[:, None] == torch.arange(self.classes + 1, device=labels.device)
         condition = F.silu(self.condition(torch.cat([angles.sin(), angles.cos(), one_hot.to(angles.dtype)], 1)))
-        modulations = self.modulation(condition).chunk(len(self.up) + 1, 1)
+        # The hidden units of different blocks are unrelated, so one mask serves them all.
+        dropout = self.dropout if self.training else 0.0
+        mask = keyed.dropout(x.new_ones(len(x), self.hidden), dropout, seeds, salt=Salt.DROPOUT)
 
         h = self.first(_transform(x, self.reading).flatten(1))
         for i, (up, down) in enumerate(zip(self.up, self.down, strict=True)):
-            gate, value = up(_modulate(h, modulations[i])).chunk(2, 1)
-            hidden = F.silu(gate) * value
-            h = h + down(keyed.dropout(hidden, self.dropout if self.training else 0, seeds, salt=Salt.DROPOUT + i))
-        spectrum = self.last(_modulate(h, modulations[-1]))
+            gate, value = up(_modulate(h, self.modulation[i](condition))).chunk(2, 1)
+            h = h + down(F.silu(gate) * value * mask)
+        spectrum = self.last(_modulate(h, self.modulation[-1](condition)))
         side = self.writing.shape[1]
         image = _transform(spectrum.view(*x.shape[:2], side, side), self.writing)
         return _OVERSHOOT * torch.tanh(image - 1)
