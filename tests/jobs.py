@@ -4,23 +4,35 @@ import copy
 import json
 import multiprocessing
 import random
+import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
+from typer.testing import CliRunner
 
 import onward
 from onward import Eval, Mean, Phase, Seeds, Stage, Stream, Update, keyed
+from onward.cli import app
+from onward.engine.hardware import Hardware
+from onward.engine.step import Stepper
 from onward.run.checkpoint import checkpoints_in
 
 # Real processes, forked from one that has already imported torch, so that starting one takes no time.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["onward.short", "torch._dynamo", "torch._inductor.compile_fx"])
+processes.set_forkserver_preload(["onward.short", "pytest", "torch._dynamo", "torch._inductor.compile_fx"])
+
+
+needs_compiler = pytest.mark.skipif(
+    Hardware(torch.device("cpu"), "fp32", 0).why_not_compile(True, 1, 1) is not None, reason="needs a C++ compiler"
+)
 
 
 def points(count=50, seed=0):
@@ -199,10 +211,6 @@ class Crash(Exception):
 
 def crashing(job, at, **settings):
     """Run a job that fails as it is about to take step number `at`, without its code being any different."""
-    from unittest import mock
-
-    from onward.engine.step import Stepper
-
     take = Stepper.take
 
     def take_or_crash(self, pieces, index, *rest):
@@ -216,6 +224,13 @@ def crashing(job, at, **settings):
         except Crash:
             return
     raise AssertionError(f"the job never reached step {at}")
+
+
+def cli(line):
+    """Run `onward` in this process, and return what it prints."""
+    done = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done.stdout
 
 
 def command(*arguments, fails=False):

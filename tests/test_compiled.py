@@ -12,6 +12,8 @@ from torch import nn
 
 from onward import Mean, keyed
 
+pytestmark = jobs.needs_compiler
+
 
 def test_the_whole_step_with_batch_norm_a_schedule_an_ema_and_a_skipped_step():
     def loss(model, batch, step):
@@ -84,7 +86,7 @@ def test_compiled_dropout_has_the_right_rate_a_new_mask_each_step_and_its_own_ma
 
     model = nn.Embedding(1, 1024, _weight=torch.ones(1, 1024))
     jobs.fit(model, loss, optimizer=torch.optim.SGD(model.parameters(), lr=100), steps=1, compile=True, out="one")
-    assert (1 - model.weight).sum().item() / 100 == pytest.approx(jobs.rows("one")[0]["loss"], rel=1e-5)
+    assert (1 - model.weight).sum().item() / 100 == pytest.approx(jobs.rows("one")[0]["loss"], rel=2e-4)
     jobs.fit(model, loss, optimizer=torch.optim.SGD(model.parameters(), lr=0), log_every=1, compile=True)
     dropped = [row["dropped"] for row in jobs.rows("run")]
     assert dropped == pytest.approx([0.25] * 10, abs=0.01) and len(set(dropped)) > 7

@@ -27,3 +27,9 @@ def test_dropout_keeps_the_mean_and_repeats_its_mask():
     assert (dropped == 0).float().mean() == pytest.approx(0.25, abs=0.01)
     assert dropped.mean() == pytest.approx(1, abs=0.01)
     assert torch.equal(keyed.dropout(2 * ones, 0.25, seeds), 2 * dropped)
+
+
+@pytest.mark.parametrize("first", [0, -5000, 2**32, 2**62])
+def test_each_element_is_uniform_across_consecutive_seeds(first):
+    values = keyed.uniform(first + torch.arange(5000), 16).sort(0).values
+    assert (values - torch.linspace(0, 1, 5000)[:, None]).abs().max() < 0.03

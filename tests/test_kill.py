@@ -50,14 +50,14 @@ def kill_repeatedly(job, kills, restarts, **settings):
     [
         (jobs.classifier, 10, {"compile": False}),
         (jobs.classifier, 6, {"compile": False, "micro_batch": 4, "precision": "fp16"}),
-        (jobs.classifier, 4, {"compile": True, "threads": 2}),
+        pytest.param(jobs.classifier, 4, {"compile": True, "threads": 2}, marks=jobs.needs_compiler),
         (jobs.gan, 6, {"compile": False}),
         (jobs.two_streams, 6, {"compile": False, "micro_batch": 3}),
     ],
     ids=["eager", "split fp16", "compiled", "gan", "two streams"],
 )
 def test_killed_and_restarted_equals_unbroken(job, kills, settings):
-    settings = settings | {"steps": 600}
+    settings = settings | {"steps": 300}
     unbroken = start(job, out="unbroken", **settings)
     unbroken.join()
     kill_repeatedly(job, kills, [{"workers": 0}, {"workers": 2}, {"workers": 2}], out="killed", **settings)

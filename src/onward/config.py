@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import YAMLError
 
 from onward.errors import OnwardError
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from onward.recipe import Recipe
 
 RECIPES = Path(__file__).parent / "recipes"
-MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 100_000, 20
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**17, 100_000, 20
 
 
 def presets() -> dict[str, Path]:
@@ -33,6 +34,8 @@ class Config:
         self.origins: dict[str, str] = {}
 
     def set(self, key: str, value: Any, origin: str) -> None:
+        if value is None and any(other.startswith(f"{key}.") for other in self.values):
+            return  # a heading with nothing under it
         rivals = LENGTHS if key in LENGTHS and value is not None else ()
         for other in list(self.values):
             if other in rivals or other.startswith(f"{key}.") or key.startswith(f"{other}."):
@@ -75,16 +78,16 @@ class Config:
         return self.merge(values, str(path))
 
     def override(self, assignments: Sequence[str]) -> "Config":
+        values: dict[str, Any] = {}
         for assignment in assignments:
             key, equals, text = (part.strip() for part in assignment.partition("="))
             if not (key and equals):
                 raise OnwardError(f"{assignment!r} is not a setting. Write key=value, without spaces around the =.")
             # Text stays text until the setting's type reads it, so that a folder called 007 or "no" keeps its name.
-            value: Any = None if text.lower() in ("null", "none") else text
+            values[key] = None if text.lower() in ("null", "none") else text
             if text.startswith(("[", "{")):
-                value = _parse(text, key)
-            self.merge({key: value}, "command line")
-        return self
+                values[key] = _parse(text, key)
+        return self.merge(values, "command line")
 
     def recipe(self) -> tuple["Recipe", str]:
         """The typed settings, and the name by which to find their class again."""
@@ -104,7 +107,7 @@ class Config:
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise OnwardError(f"{path} is over 1 MiB, too large for settings. Is it the file that you meant?")
+            raise OnwardError(f"{path} is over 128 KiB, too large for settings. Is it the file that you meant?")
         values = _parse(path.read_bytes(), str(path))
     except OSError as error:
         raise OnwardError(f"Cannot read {path}: {error.strerror}.") from None
@@ -114,8 +117,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _parse(text: str | bytes, origin: str) -> Any:
+    yaml = YAML()
+    yaml.max_depth = 2 * MAX_DEPTH
     try:
-        values = YAML().load(text)
+        values = yaml.load(text)
+    except MaxDepthExceededError:
+        raise OnwardError(f"{origin} is nested more than {MAX_DEPTH} deep. Flatten it.") from None
     except YAMLError as error:
         # The parser's own message quotes the file, which may hold a secret.
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
@@ -124,8 +131,6 @@ def _parse(text: str | bytes, origin: str) -> Any:
         raise OnwardError(f"{where}: not valid YAML: {cause}. Indent with spaces, and quote odd text.") from None
     except ValueError as error:
         raise OnwardError(f"{origin}: not valid YAML: {error}. Quote the value if it is text.") from None
-    except RecursionError:
-        raise OnwardError(f"{origin} is nested more than {MAX_DEPTH} deep. Flatten it.") from None
     pending, count = [(values, 0)], 0
     while pending:  # aliases can make a small file stand for an endless one
         value, depth = pending.pop()

@@ -24,9 +24,11 @@ def _mix(x: Tensor) -> Tensor:
 def uniform(seeds: Tensor, *shape: int, salt: int = 0) -> Tensor:
     """float32 values strictly between 0 and 1, of shape `(len(seeds), *shape)`, from int64 seeds."""
     first = _mix(seeds.to(torch.int32) ^ _int32((salt + 1) * 0x9E3779B9))
-    second = _mix((seeds >> 32).to(torch.int32) ^ first)
+    # Without the constant, a small seed's `second` would cancel the inner mix of counter 0.
+    second = _mix((seeds >> 32).to(torch.int32) ^ first ^ _int32(0x68E31DA4))
+    keys = torch.stack([first, second], 1)  # stored, or compiled code would derive them again for every element
     counter = torch.arange(math.prod(shape), dtype=torch.int32, device=seeds.device)
-    bits = _mix(_mix(counter ^ first[:, None]) ^ second[:, None])
+    bits = _mix(_mix(counter ^ keys[:, :1]) ^ keys[:, 1:])
     return (((bits & 0x7FFFFF).float() + 0.5) * 2.0**-23).view(len(seeds), *shape)
 
 

@@ -1,6 +1,7 @@
 """The settings that every run has, under the same names in Python, in YAML and on the command line."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
@@ -13,6 +14,8 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -21,13 +24,28 @@ from onward.errors import OnwardError
 LENGTHS = ("steps", "samples", "epochs")
 
 Model = TypeVar("Model", bound=BaseModel)
-AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
 class Section(BaseModel):
     """A group of typed settings that refuses unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_write(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        kinds = list(_kinds(annotation))
+        if int in kinds or float in kinds:
+            if isinstance(value, bool) and bool not in kinds:
+                raise ValueError("should be a number, not true or false")
+            if isinstance(value, str) and str not in kinds and re.fullmatch(r"[\d.]+e\+?\d{1,2}", value, re.IGNORECASE):
+                return float(value)  # so that 1e6 can be a whole number
+        if isinstance(value, str) and value not in kinds and value.lower() in kinds:
+            return value.lower()
+        if value is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
+            return {}  # a heading with nothing under it
+        return value
 
 
 class Settings(Section):
@@ -37,13 +55,13 @@ class Settings(Section):
     batch_size: PositiveInt | None = Field(None, description="Samples per step, over all pieces.")
     seed: NonNegativeInt = Field(0, description="Fixes the order of samples and every random draw.")
     clip: PositiveFloat | None = Field(None, description="The largest gradient norm.")
-    precision: Annotated[Literal["fp32", "tf32", "bf16", "fp16"], AnyCase] = Field(
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = Field(
         "fp32", description="Arithmetic of the forward pass. fp16 scales the loss."
     )
 
     micro_batch: PositiveInt | None = Field(None, description="The most samples in one forward pass.")
     workers: NonNegativeInt | None = Field(None, description="Loader processes per stream.")
-    compile: Annotated[Literal["auto"] | bool, AnyCase] = Field("auto", description="Whether to compile the step.")
+    compile: Literal["auto"] | bool = Field("auto", description="Whether to compile the step.")
     deterministic: bool = Field(False, description="Use only reproducible GPU kernels.")
     device: Annotated[str, BeforeValidator(lambda value: str(value).lower())] = Field(
         "auto", description="cpu, cuda, cuda:N or mps."
@@ -51,7 +69,7 @@ class Settings(Section):
     threads: PositiveInt | None = Field(None, description="CPU threads for arithmetic.")
 
     log_every: PositiveInt = Field(50, description="Steps between rows of metrics.")
-    eval_every: Annotated[PositiveInt | Literal["epoch"] | None, AnyCase] = Field(
+    eval_every: PositiveInt | Literal["epoch"] | None = Field(
         None, description="Steps between evaluations, or 'epoch'."
     )
     save_every: PositiveInt = Field(1000, description="Steps between checkpoints.")
@@ -84,6 +102,7 @@ def validate(model: type[Model], values: Mapping[str, Any], origins: Mapping[str
         for problem in error.errors():
             parts = [str(part) for part in problem["loc"]]
             if problem["type"] == "extra_forbidden":
+                parts += next(iter(flatten(problem["input"])), "").split() if isinstance(problem["input"], dict) else []
                 remedy = f"unknown setting. {_nearest('.'.join(parts), known)}"
             else:
                 while parts and ".".join(parts) not in known:  # pydantic appends the member of a union that it tried
@@ -105,10 +124,17 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _kinds(annotation: Any) -> Iterator[Any]:
+    """The types and literal values that an annotation mentions."""
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _kinds(argument)
+
+
 def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in model.model_fields.items():
         yield prefix + name
-        for kind in (field.annotation, *get_args(field.annotation)):
+        for kind in _kinds(field.annotation):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from _keys(kind, f"{prefix}{name}.")
 

@@ -32,6 +32,9 @@ class Trained:
                 f"{checkpoint.path} was trained by a script, which alone can build its model. "
                 "`onward export` writes its weights to a file that the script can load."
             )
+        for key in (assignment.partition("=")[0] for assignment in overrides):
+            if key in saved.get("sample", ()):
+                raise OnwardError(f"{key} is a setting of training. To change how samples are drawn, use sample.{key}.")
         here = {"device": "auto", "threads": None, "workers": None}  # this may be another machine
         self.recipe, _ = Config().merge(saved | here, str(checkpoint.path)).override(overrides).recipe()
         self.hardware = Hardware.choose(self.recipe)

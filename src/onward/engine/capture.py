@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 CHANGED_STATE = "it reads a Python value that changed between steps"
+SIDE_EFFECTS = "it changes Python objects, which no checkpoint holds"
+ABOUT_PYTHON = (CHANGED_STATE, SIDE_EFFECTS)  # failures that compiling less of the step would not avoid
 
 
 class Captured:
@@ -93,7 +95,7 @@ def _reason(error: Exception) -> str:
     """The first line of the compiler's complaint, and the last line of the user's code that it names."""
     text = str(error).strip() or type(error).__name__
     if "side effects happened" in text:
-        return "it changes Python objects, which no checkpoint holds"
+        return SIDE_EFFECTS
     places = re.findall(r'File "([^"]+)", line (\d+)', text.partition("from user code")[2])
     own = [f" at {file}:{line}" for file, line in places if not re.search(r"[/\\](torch|onward[/\\]engine)[/\\]", file)]
     return text.splitlines()[0].rstrip(":. ")[:200] + "".join(own[-1:])

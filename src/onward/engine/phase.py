@@ -12,7 +12,7 @@ from onward.data.batches import layout
 from onward.data.feed import Feed, Piece
 from onward.data.seeding import key_for, mix, seed_all
 from onward.engine.buffers import Buffers, Snapshot
-from onward.engine.capture import CHANGED_STATE, Captured, keep_in_place
+from onward.engine.capture import ABOUT_PYTHON, Captured, keep_in_place
 from onward.engine.driver import Driver, LossScale
 from onward.engine.gradient import accumulate
 from onward.engine.hardware import Hardware
@@ -62,7 +62,7 @@ class PhaseRunner:
 
     def tier(self) -> str:
         apart = self.apart or self.whole.failure
-        if eager := self.forward.failure or (apart == CHANGED_STATE and apart):
+        if eager := self.forward.failure or (apart in ABOUT_PYTHON and apart):
             return f"runs eagerly, as the loss could not be captured: {eager}"
         return f"has compiled passes and the optimizer apart: {apart}" if apart else "is compiled whole"
 
@@ -152,7 +152,7 @@ class PhaseRunner:
         context = self.context
         seed_all(mix(key, piece.start), context.hardware.device)
         batch, terms = context.feed.on_device(piece), None
-        if self.whole.failure != CHANGED_STATE and context.compiles(shape := layout(piece.batch)):
+        if self.whole.failure not in ABOUT_PYTHON and context.compiles(shape := layout(piece.batch)):
             terms = self.forward(shape, batch)
         return with_share(self._terms(batch) if terms is None else terms, piece.share)
 
