@@ -3,14 +3,12 @@
 from itertools import pairwise
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, model_validator
+
+from onward import Section
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class Method(_Settings):
+class Method(Section):
     """The noising process, the model f(x_t, t, s) around the network, the training times and the loss."""
 
     schedule: Literal["fm", "vp_cosine"] = Field(
@@ -60,7 +58,7 @@ class Method(_Settings):
         return self
 
 
-class Network(_Settings):
+class Network(Section):
     """The small network for digits. It needs the `identity` parametrisation."""
 
     width: int = Field(default=192, ge=1, description="Features that pass from block to block.")
@@ -76,7 +74,7 @@ class Network(_Settings):
     dropout: float = Field(default=0.15, ge=0, lt=1, description="Dropout on the gated units during training.")
 
 
-class Sampling(_Settings):
+class Sampling(Section):
     """How noise becomes an image."""
 
     sampler: Literal["pushforward", "restart"] = Field(

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from onward import OnwardError
 
+_MOST_REAL = 10_000  # the classifier needs a number for every pair
+
 
 def scores(samples: Tensor, requested: Tensor, real: Tensor, labels: Tensor) -> dict[str, float]:
     """Score uint8 `samples`, drawn for the classes `requested`, against the uint8 training images and their labels.
@@ -14,10 +16,12 @@ def scores(samples: Tensor, requested: Tensor, real: Tensor, labels: Tensor) -> 
     novelty: the mean distance to the nearest training image, relative to that from a training image to the nearest
         other one. Copying brings it to 0.
     """
+    kept = torch.linspace(0, len(real) - 1, min(len(real), _MOST_REAL), dtype=torch.float64).round().long()
+    real, labels = real[kept], labels[kept]
     samples, real = (images.cpu().flatten(1).double() / 255 for images in (samples, real))
     requested, labels = requested.cpu(), labels.cpu()
     classes, counts = requested.unique(return_counts=True)
-    classes = classes[counts > 1]
+    classes = classes[(counts > 1) & ((labels == classes[:, None]).sum(1) > 1)]
     if len(classes) == 0:
         raise OnwardError(f"Scoring needs two samples of the same class, and {len(samples)} gave none. Draw more.")
     return {
@@ -28,6 +32,8 @@ def scores(samples: Tensor, requested: Tensor, real: Tensor, labels: Tensor) -> 
 
 
 def _accuracy(samples: Tensor, requested: Tensor, real: Tensor, labels: Tensor) -> float:
+    if len(labels.unique()) == 1:
+        return (requested == labels[0]).double().mean().item()
     try:
         from sklearn.svm import SVC
     except ModuleNotFoundError as error:
