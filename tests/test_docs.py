@@ -1,0 +1,60 @@
+"""Every example in the docs runs, page by page, in the order in which it is written."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import jobs
+import pytest
+
+from onward.settings import Settings
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+
+
+def shortened(words):
+    """The digits preset takes minutes, so its examples run for a hundredth of their steps."""
+    if words[0] != "train" or ".py:" in words[1]:
+        return words
+    steps = next((int(word[6:]) for word in words if word.startswith("steps=")), 3000)
+    return [*words, f"steps={steps // 100}", "batch_size=16", "eval.count=20"]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_examples_run(page):
+    script = []
+    for language, title, text in BLOCK.findall(page.read_text()):
+        if title:
+            Path(title).write_text(text)
+        elif language == "python":
+            script.append(text)
+        elif language == "sh":
+            for words in (shlex.split(line, comments=True) for line in text.splitlines()):
+                if words[0] == "onward":
+                    jobs.cli(shlex.join(shortened(words[1:])))
+                else:
+                    assert (ROOT / words[1]).is_file()
+    if script:
+        Path("page.py").write_text("\n\n".join(script))
+        runpy.run_path("page.py", run_name="__main__")
+        logs = [log.read_text() for log in Path("runs").glob("*/log.txt")]
+        assert len(logs) >= len(re.findall(r"onward\.(?:fit|train)\(", "".join(script)))
+        assert all("Finished" in log or "Stopped early" in log for log in logs)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", linked.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_setting_is_documented():
+    documented = (ROOT / "docs/settings.md").read_text()
+    assert [name for name in Settings.model_fields if f"`{name}`" not in documented] == []
