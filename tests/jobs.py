@@ -27,7 +27,9 @@ from onward.run.checkpoint import checkpoints_in
 
 # Real processes, forked from one that has already imported torch, so that starting one takes no time.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["onward.short", "pytest", "torch._dynamo", "torch._inductor.compile_fx"])
+processes.set_forkserver_preload(
+    ["onward.short", "pytest", "torch._dynamo", "onward.cluster.shards", "torch._inductor.compile_fx"]
+)
 
 
 needs_compiler = pytest.mark.skipif(

@@ -11,13 +11,16 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from onward.engine.experiment import differences, is_place
+from onward.engine.experiment import Change, changes
 from onward.run.fingerprint import fingerprint
 
 
 def changed(first, second):
-    old, new = (json.loads(json.dumps(fingerprint("it", thing))) for thing in (first, second))
-    return differences(old, new)
+    old, new = (
+        json.loads(json.dumps(fingerprint("it", thing, saved=isinstance(thing, nn.Module))))
+        for thing in (first, second)
+    )
+    return [key for key, kind in changes(old, new).items() if kind is not Change.PLACE]
 
 
 SCRIPT = """
@@ -93,7 +96,8 @@ def test_models_count_by_structure_and_settings_not_by_weights():
     assert changed(nn.Sequential(nn.ReLU()), nn.Sequential(nn.GELU())) == ["it"]
     assert changed(nn.Sequential(nn.Dropout(0.1)), nn.Sequential(nn.Dropout(0.2))) == ["it"]
     assert changed(nn.CrossEntropyLoss(), nn.CrossEntropyLoss(label_smoothing=0.1)) == ["it.label_smoothing"]
-    assert changed(nn.CrossEntropyLoss(torch.ones(2)), nn.CrossEntropyLoss(torch.arange(2.0))) == []
+    assert changed(nn.CrossEntropyLoss(torch.ones(2)), nn.CrossEntropyLoss(torch.arange(2.0))) == ["it"]
+    assert changed(nn.Dropout(), nn.Dropout().eval()) == ["it.training"]
 
 
 def test_data_may_differ_by_rounding_and_no_more():
@@ -126,7 +130,7 @@ def test_files_count_by_name_and_size_wherever_they_lie(tmp_path, count):
             (tmp_path / folder / str(name)).write_text(text)
     first, used = Files(tmp_path / "a"), Files(tmp_path / "a")
     assert used[0] == "x" and changed(first, used) == []
-    assert all(map(is_place, changed(first, Files(tmp_path / "b"))))
+    assert changed(first, Files(tmp_path / "b")) == []
     assert "it.files" in changed(first, Files(tmp_path / "c"))
     assert changed(first, Files(tmp_path / "a", flip=False)) == ["it.flip"]
 

@@ -4,7 +4,7 @@ import jobs
 import pytest
 import torch
 
-from onward.engine.buffers import Buffers
+from onward.engine.buffers import Buffers, restore_unless
 from onward.engine.step import Stepper
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -85,5 +85,5 @@ def test_buffers_are_restored_by_a_condition_that_the_host_does_not_read(ok):
     norm = torch.nn.BatchNorm1d(3)
     snapshot = Buffers({"norm": norm}).snapshot()
     norm(torch.full((2, 3), torch.nan))
-    Buffers.restore(snapshot, unless=torch.tensor(ok).as_subclass(Elsewhere))
+    restore_unless(snapshot, torch.tensor(ok).as_subclass(Elsewhere))
     assert norm.running_mean.isnan().all() == ok and norm.num_batches_tracked == ok

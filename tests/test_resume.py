@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, ReduceLROnPlateau
 from torch.utils.data import Dataset
 
 from onward import OnwardError
-from onward.run.checkpoint import Part, checkpoints_in, write_checkpoint
+from onward.run.checkpoint import Part, checkpoints_in, seal, write_parts
 from onward.run.packing import pack
 
 
@@ -48,7 +48,8 @@ def test_resuming_late_loads_nothing_that_was_consumed():  # pitfall 2
     for name in ("weights", "training"):
         tensors = {}
         parts[name] = Part(pack(checkpoint.read(name), tensors.__setitem__), tensors)
-    write_checkpoint(Path("run/checkpoints/step-10000000"), json.dumps(checkpoint.meta | {"step": 10**7}), parts)
+    (late := Path("run/checkpoints/step-10000000")).mkdir()
+    seal(late, json.dumps(checkpoint.meta | {"step": 10**7}), write_parts(late, parts, 0))
     Huge.loaded.clear()
     assert jobs.fit(data=Huge(), steps=10**7 + 3, compile=False)[1].step == 10**7 + 3
     assert len(Huge.loaded) == 3 * 8 and early.isdisjoint(Huge.loaded)

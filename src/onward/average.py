@@ -68,4 +68,10 @@ def ema(
         raise OnwardError(f"ema: buffers must be 'copy' or 'average', not {buffers!r}.")
     if source is target or [p.shape for p in source.parameters()] != [p.shape for p in target.parameters()]:
         raise OnwardError("ema: the target must be a separate copy of the source. Make it with copy.deepcopy.")
+    if any(p.dtype in (torch.bfloat16, torch.float16) and p.requires_grad for p in source.parameters()) and any(
+        p.dtype in (torch.bfloat16, torch.float16) for p in target.parameters()
+    ):
+        raise OnwardError(
+            "ema: a half-precision average rounds its changes away. Keep it in float32; set precision=bf16."
+        )
     return Update(Average(source, target.requires_grad_(False), decay, half_life, rampup, buffers))

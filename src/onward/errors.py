@@ -8,6 +8,14 @@ class OnwardError(Exception):
     """A problem with settings, data or a run directory. The message names the cause and the remedy."""
 
 
+class Interrupted(SystemExit):
+    """A signal stopped the run, after it had finished its step and saved."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(128 + signal)
+        self.signal = signal
+
+
 _earlier_hook = sys.excepthook
 
 

@@ -45,7 +45,7 @@ class Mean:
             mask = mask.detach().expand(averaged)
             counted = mask.sum(dtype=values.dtype)
             mask = mask.reshape(*averaged, *[1] * keep) if keep else mask
-            # Multiplying by zero would not clear a NaN.
+            # Multiplying by zero would leave a masked NaN in the total.
             if mask.dtype == torch.bool:
                 values = torch.where(mask, values, 0)
             else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -34,6 +34,12 @@ class Step(Generic[Number]):
 
     def __getitem__(self, name: str) -> Number:
         return self.values[name]
+
+    def _is_no_number(self, *_: object) -> NoReturn:
+        raise OnwardError("A schedule or loss gets a Step, not a number. Use step.index or step.fraction.")
+
+    __add__ = __radd__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __floordiv__ = __rpow__ = _is_no_number
+    __lt__ = __le__ = __gt__ = __ge__ = __mod__ = _is_no_number
 
 
 Schedule = Callable[[Step[float]], float]

@@ -58,6 +58,9 @@ class Settings(Section):
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = Field(
         "fp32", description="Arithmetic of the forward pass. fp16 scales the loss."
     )
+    sync_batch_norm: bool = Field(False, description="Batch norm takes its statistics over all processes.")
+    sync_every: PositiveInt | None = Field(None, description="Processes train alone, and average every so many steps.")
+    block_momentum: float | None = Field(None, ge=0, lt=1, description="The momentum of those averages.")
 
     micro_batch: PositiveInt | None = Field(None, description="The most samples in one forward pass.")
     workers: NonNegativeInt | None = Field(None, description="Loader processes per stream.")
@@ -67,12 +70,17 @@ class Settings(Section):
         "auto", description="cpu, cuda, cuda:N or mps."
     )
     threads: PositiveInt | None = Field(None, description="CPU threads for arithmetic.")
+    recompute: bool = Field(False, description="Activation checkpointing: less memory, one more forward pass.")
+    shard: bool = Field(False, description="Divide weights, gradients and optimizer state among the processes.")
+    backend: Literal["auto", "nccl", "gloo"] = Field("auto", description="How processes exchange gradients.")
+    timeout: PositiveFloat = Field(300, description="Seconds without progress after which a process counts as hung.")
 
     log_every: PositiveInt = Field(50, description="Steps between rows of metrics.")
     eval_every: PositiveInt | Literal["epoch"] | None = Field(
         None, description="Steps between evaluations, or 'epoch'."
     )
     save_every: PositiveInt = Field(1000, description="Steps between checkpoints.")
+    save_minutes: PositiveFloat = Field(15, description="The most minutes between checkpoints.")
     keep: PositiveInt = Field(3, description="How many of the latest checkpoints stay, besides the best.")
     accept: Annotated[tuple[str, ...], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v)] = Field(
         (), description="Keys whose change should not stop a run from continuing."
@@ -85,6 +93,14 @@ class Settings(Section):
             raise ValueError(f"Give the length once, not as {' and '.join(given)}.")
         for name in set(LENGTHS) - set(given) if given else ():  # a recipe's default may be in another unit
             self.__dict__[name] = None
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_combined(self) -> Self:
+        if self.sync_every and (self.shard or self.sync_batch_norm):
+            raise ValueError("With sync_every, processes train alone. Leave out shard and sync_batch_norm.")
+        if self.block_momentum is not None and not self.sync_every:
+            raise ValueError("block_momentum applies only with sync_every. Set that too.")
         return self
 
     def as_config(self) -> dict[str, Any]:

@@ -65,6 +65,13 @@ def fit(
     """
     if not isinstance(model, nn.Module) or not callable(loss):
         raise OnwardError("fit takes a torch.nn.Module, a loss function, a data set and an optimizer, in that order.")
+    if isinstance(loss, nn.modules.loss._Loss) or getattr(loss, "__module__", "") == "torch.nn.functional":
+        raise OnwardError(
+            "loss takes the model and a batch, not predictions and targets. For example:\n"
+            '  lambda model, batch: onward.Mean(F.cross_entropy(model(batch[0]), batch[1], reduction="none"))'
+        )
+    if "collate_fn" in settings:
+        raise OnwardError("collate_fn: unknown setting. Did you mean collate?")
     held: State = {"model": model, **({"criterion": loss} if isinstance(loss, nn.Module) else {})}
     updates = []
     if ema is not None:
@@ -90,8 +97,8 @@ def fit(
         dataset = Stream(
             dataset, settings.get("batch_size"), collate=collate, sample_weights=sample_weights, shuffle=shuffle
         )
-    elif collate or sample_weights is not None or not shuffle:
-        raise OnwardError("The data set is a Stream, so give collate, sample_weights and shuffle to that.")
+    elif collate or sample_weights is not None or not shuffle or (dataset.batch_size and settings.get("batch_size")):
+        raise OnwardError("The data set is a Stream, so give batch_size, collate, sample_weights and shuffle to that.")
     stage = Stage(
         state=held | (state or {}),
         data=dataset,

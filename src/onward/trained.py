@@ -3,8 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from onward.cluster.placement import Placement
+from onward.cluster.signals import Requests
+from onward.cluster.world import World
 from onward.config import Config
 from onward.data.seeding import key_for, seed_all
+from onward.engine.crew import Crew
 from onward.engine.evaluation import evaluate
 from onward.engine.hardware import Hardware
 from onward.engine.state import Holdings
@@ -37,7 +41,7 @@ class Trained:
                 raise OnwardError(f"{key} is a setting of training. To change how samples are drawn, use sample.{key}.")
         here = {"device": "auto", "threads": None, "workers": None}  # this may be another machine
         self.recipe, _ = Config().merge(saved | here, str(checkpoint.path)).override(overrides).recipe()
-        self.hardware = Hardware.choose(self.recipe)
+        self.hardware = Hardware.choose(self.recipe, Placement())
 
     def _load(self, holdings: Holdings) -> None:
         saved = self.checkpoint.read("weights")
@@ -48,12 +52,16 @@ class Trained:
 
     def scores(self, journal: Journal) -> dict[str, Any]:
         with self.hardware.configured(self.recipe):
-            timeline = Timeline(self.recipe.stages(first_state(self.recipe)), self.recipe, self.hardware)
+            timeline = Timeline(self.recipe.stages(first_state(self.recipe)), self.recipe, self.hardware, World())
             leg = timeline.leg_at(self.step)
             if not leg.evals:
                 raise OnwardError(f"{type(self.recipe).__name__} has no evals. Add an onward.Eval to its stage.")
             self._load(timeline.holdings)
-            return {k: v for e in leg.evals for k, v in evaluate(timeline, leg, e, self.step, journal).items()}
+            crew = Crew(timeline, World(), Requests(self.recipe.save_minutes))
+            scores: dict[str, Any] = {}
+            for evaluation in leg.evals:
+                scores |= evaluate(crew, leg, evaluation, self.step, self.checkpoint.meta["trained"], journal)
+            return scores
 
     def samples(self) -> Iterator[tuple[str, Picture]]:
         with self.hardware.configured(self.recipe):

@@ -154,3 +154,8 @@ def _text(environ: Mapping[str, str], name: str) -> str:
 
 def _remedy(name: str) -> str:
     return _SRUN_REMEDY if name.startswith("SLURM_") else _TORCHRUN_REMEDY
+
+
+def cpu_count() -> int:
+    """The cores that this process may use, which a job scheduler may have limited."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

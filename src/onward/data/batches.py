@@ -1,8 +1,8 @@
 """Batches are nests of tuples, lists, dicts and dataclasses: build, move, measure and slice them."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from copy import copy as shallow_copy
 from typing import Any
 
 import numpy as np
@@ -31,11 +31,11 @@ def _rebuild(like: Any, children: list[Any]) -> Any:
     if isinstance(like, tuple | list):
         return type(like)(*children) if hasattr(like, "_fields") else type(like)(children)
     if isinstance(like, Mapping):
-        built = copy.copy(like) if isinstance(like, MutableMapping) else {}
+        built = shallow_copy(like) if isinstance(like, MutableMapping) else {}
         for key, child in zip(like, children, strict=True):
             built[key] = child
         return built
-    built = copy.copy(like)
+    built = shallow_copy(like)
     for field, child in zip(dataclasses.fields(like), children, strict=True):
         object.__setattr__(built, field.name, child)
     return built
@@ -61,13 +61,21 @@ def collate(samples: Sequence[Any]) -> Any:
     return _rebuild(first, [collate(column) for column in zip(*parts, strict=True)])
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
+def to_device(batch: Any, device: torch.device, copy: bool = False) -> Any:
     if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=device.type == "cuda")
+        dtype = torch.float32 if device.type == "mps" and batch.dtype == torch.float64 else batch.dtype
+        return batch.to(device, dtype, non_blocking=device.type == "cuda", copy=copy)
     if callable(getattr(batch, "to", None)) and not isinstance(batch, Mapping):
         return batch.to(device)
     children = _children(batch)
-    return batch if children is None else _rebuild(batch, [to_device(child, device) for child in children])
+    return batch if children is None else _rebuild(batch, [to_device(child, device, copy) for child in children])
+
+
+def has_square(batch: Any, size: int) -> bool:
+    """Whether some tensor has this size in both of its first two dimensions."""
+    if isinstance(batch, Tensor | np.ndarray):
+        return batch.shape[:2] == (size, size)
+    return any(has_square(child, size) for child in _children(batch) or ())
 
 
 def layout(batch: Any) -> Hashable:
@@ -82,8 +90,10 @@ def layout(batch: Any) -> Hashable:
 
 def length(batch: Any, expected: int, exact: bool) -> int | None:
     """How many samples someone else's batch holds, if it shows. With `exact`, only a last batch may be shorter."""
-    columns = isinstance(batch, list | tuple) and any(isinstance(child, Tensor) for child in batch)
-    candidates = [expected, *reversed(_lengths(batch)[columns:])]
+    lengths = _lengths(batch)
+    if isinstance(batch, list | tuple) and any(isinstance(child, Tensor) for child in batch):
+        lengths = lengths[1:]  # the first counts columns
+    candidates = [expected, *reversed(lengths)]
     return next((n for n in candidates if n > 0 and (n <= expected or not exact) and _slicer(batch, n)), None)
 
 

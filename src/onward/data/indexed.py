@@ -14,8 +14,11 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from onward.data import batches
 from onward.data.order import Order
 from onward.data.seeding import key_for, mix, seed_all
-from onward.data.source import Cutter, Loaded, Reader, Source, one_thread
+from onward.data.source import Cutter, Loaded, Reader, Request, Source, one_thread
+from onward.data.workers import end_with_parent, supervised
 from onward.plan import Stream
+
+_MOST_NAMED = 64
 
 
 class IndexedSource(Source):
@@ -27,8 +30,16 @@ class IndexedSource(Source):
     @abstractmethod
     def load(self, position: int, size: int, cutter: Cutter) -> Loaded: ...
 
-    def read(self, start: int, stop: int | None, cutter: Cutter, workers: int) -> Reader:
-        yield from _Batches(self, start, stop, cutter)
+    def read(self, request: Request) -> Reader:
+        yield from _Batches(self, request)
+
+    def reload(self, loaded: Loaded, cutter: Cutter) -> Loaded:
+        return self.load(loaded.position, loaded.size, cutter)
+
+    def name_samples(self, position: int) -> str:
+        indices = self.order.indices(position, position + self.batch_size).tolist()
+        listed = ", ".join(map(str, indices[:_MOST_NAMED])) + ", …" * (len(indices) > _MOST_NAMED)
+        return f"samples {listed} of the stream {self.name!r}" if self.size else super().name_samples(position)
 
     def send(self, values: Any) -> Tensor:
         tensor = torch.from_numpy(values)
@@ -38,16 +49,16 @@ class IndexedSource(Source):
 class _Batches(Dataset[Loaded]):
     """A stretch of a stream as a data set of whole batches, which a `DataLoader` can spread over workers."""
 
-    def __init__(self, source: IndexedSource, start: int, stop: int | None, cutter: Cutter) -> None:
-        self.source, self.cutter = source, cutter
-        self.positions = range(start, stop or source.size or 0, source.batch_size)
+    def __init__(self, source: IndexedSource, request: Request) -> None:
+        self.source, self.cutter = source, request.cutter
+        self.positions = range(request.start, request.stop or source.size or 0, request.stride * source.batch_size)
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def __getitem__(self, index: int) -> Loaded:
         position = self.positions[index]
-        return self.source.load(position, min(self.positions.step, self.positions.stop - position), self.cutter)
+        return self.source.load(position, min(self.source.batch_size, self.positions.stop - position), self.cutter)
 
     def __iter__(self) -> Generator[Loaded, None, None]:
         # Not Python's fallback on __getitem__, which would take a data set's IndexError for the end.
@@ -72,20 +83,24 @@ class DatasetSource(IndexedSource):
         with one_thread():
             return self.assemble(position, size, cutter(size), sample)
 
-    def read(self, start: int, stop: int | None, cutter: Cutter, workers: int) -> Reader:
-        stretch = _Batches(self, start, stop, cutter)
-        if not workers:
+    def read(self, request: Request) -> Reader:
+        stretch = _Batches(self, request)
+        if not (request.workers and len(stretch)):
             yield from stretch
             return
-        yield from DataLoader(
+        loader = DataLoader(
             stretch,
             batch_size=None,
             collate_fn=_as_it_is,
-            num_workers=min(workers, len(stretch)),
+            num_workers=min(request.workers, len(stretch)),
             pin_memory=self.device.type == "cuda",
+            timeout=request.timeout,
+            worker_init_fn=end_with_parent,
             # Forked workers need neither a main guard in the script nor a data set that pickles.
             multiprocessing_context="fork" if sys.platform == "linux" else None,
         )
+        with supervised(loader, self.name) as loaded:
+            yield from loaded
 
 
 def _as_it_is(loaded: Any) -> Any:
@@ -95,20 +110,19 @@ def _as_it_is(loaded: Any) -> Any:
 class TensorSource(IndexedSource):
     """Tensors, indexed a batch at a time, and kept on the device if they take under a quarter of its free memory."""
 
+    def __init__(self, stream: Stream, name: str, batch_size: int, seed: int, device: torch.device) -> None:
+        super().__init__(stream, name, batch_size, seed, device)
+        dataset, self.subsets = stream.dataset, []
+        while isinstance(dataset, Subset):
+            indices, dataset = torch.as_tensor(dataset.indices, device="cpu").numpy(), dataset.dataset
+            self.subsets.append(np.where(indices < 0, indices + len(dataset), indices))  # type: ignore[arg-type]
+        self.bare = isinstance(dataset, Tensor)
+
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         tensors = backing_tensors(self.stream.dataset) or ()
         fits = self.device.type == "cuda" and sum(t.nbytes for t in tensors) < torch.cuda.mem_get_info()[0] / 4
         return tuple(tensor.to(self.device if fits else "cpu") for tensor in tensors)
-
-    @cached_property
-    def subsets(self) -> list[Any]:
-        dataset, subsets = self.stream.dataset, []
-        while isinstance(dataset, Subset):
-            subsets.append(torch.as_tensor(dataset.indices, device="cpu").numpy() % len(dataset.dataset))  # type: ignore[arg-type]
-            dataset = dataset.dataset
-        self.bare = isinstance(dataset, Tensor)
-        return subsets
 
     def load(self, position: int, size: int, cutter: Cutter) -> Loaded:
         indices = self.order.indices(position, position + size)
@@ -119,7 +133,7 @@ class TensorSource(IndexedSource):
             rows = torch.from_numpy(indices[start:stop]) if self.tensors[0].is_cpu else self.send(indices[start:stop])
             columns = tuple(tensor.index_select(0, rows) for tensor in self.tensors)
             pieces.append(columns[0] if self.bare else columns)
-        return Loaded(size, spans, pieces)
+        return Loaded(position, size, spans, pieces)
 
 
 def backing_tensors(dataset: Any) -> tuple[Tensor, ...] | None:
@@ -136,4 +150,4 @@ class SeedSource(IndexedSource):
     def load(self, position: int, size: int, cutter: Cutter) -> Loaded:
         seeds = mix(self.sample_key, np.arange(position, position + size, dtype=np.uint64)).view(np.int64)
         spans = cutter(size)
-        return Loaded(size, spans, [self.send(seeds[start:stop].copy()) for start, stop in spans])
+        return Loaded(position, size, spans, [self.send(seeds[start:stop].copy()) for start, stop in spans])

@@ -40,6 +40,13 @@ def seed_all(key: int, device: torch.device | None = None) -> None:
         torch.get_device_module(device).manual_seed(key >> 1)
 
 
+def drawn_since_seeding(key: int) -> bool:
+    """Whether any of the three generators was used after `seed_all(key)`."""
+    now = torch.get_rng_state(), np.random.random(), random.random()
+    seed_all(key)
+    return not torch.equal(now[0], torch.get_rng_state()) or now[1:] != (np.random.random(), random.random())
+
+
 @contextlib.contextmanager
 def generators_preserved(device: torch.device) -> Iterator[None]:
     """Hand the global generators back as they were."""

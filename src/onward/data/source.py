@@ -1,14 +1,15 @@
 """What the engine needs from a stream, whatever kind of data set is behind it."""
 
 import contextlib
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from onward.data import batches
-from onward.data.seeding import key_for, mix, seed_all
+from onward.data.seeding import drawn_since_seeding, key_for, mix, seed_all
 from onward.plan import Stream
 
 Span = tuple[int, int]
@@ -18,9 +19,21 @@ Cutter = Callable[[int], Sequence[Span]]  # from a batch's size to the spans of 
 class Loaded(NamedTuple):
     """The wanted pieces of one global batch."""
 
+    position: int
     size: int
     spans: Sequence[Span]
     pieces: list[Any]
+
+
+class Request(NamedTuple):
+    """Every `stride`-th batch from one position in the stream up to another, or to the end of one pass."""
+
+    start: int
+    stop: int | None
+    stride: int
+    cutter: Cutter
+    workers: int
+    timeout: float
 
 
 Reader = Generator[Loaded, None, None]
@@ -41,8 +54,14 @@ class Source(ABC):
         self.sample_key, self.batch_key = key_for(seed, "sample", name), key_for(seed, "batch", name)
 
     @abstractmethod
-    def read(self, start: int, stop: int | None, cutter: Cutter, workers: int) -> Reader:
-        """The batches from one position in the stream up to another, or to the end of one pass."""
+    def read(self, request: Request) -> Reader: ...
+
+    @abstractmethod
+    def reload(self, loaded: Loaded, cutter: Cutter) -> Loaded:
+        """The latest batch again, cut another way."""
+
+    def name_samples(self, position: int) -> str:
+        return f"items {position} to {position + self.batch_size - 1} of the stream {self.name!r}"
 
     def state_dict(self) -> Any:
         return None
@@ -54,18 +73,31 @@ class Source(ABC):
         """Collate the given spans of the batch at `position`; `sample` takes an offset in that batch."""
         collate = self.stream.collate
         if collate is None:
-            return Loaded(size, spans, [batches.collate([sample(i) for i in range(*span)]) for span in spans])
-        # A user's function may pad, mix or mask across samples, so it sees the whole batch whenever the result can
-        # be sliced afterwards.
-        samples = [sample(i) for i in range(size)]
+            pieces = [batches.collate([sample(i) for i in range(*span)]) for span in spans]
+            return Loaded(position, size, spans, pieces)
+        sample = functools.cache(sample)
 
-        def collated(start: int, stop: int) -> Any:
+        def collated(start: int, offsets: Iterable[int]) -> Any:
+            samples = [sample(offset) for offset in offsets]
             seed_all(mix(self.batch_key, position + start))
-            return collate(samples[start:stop])
+            return collate(samples)
 
-        whole = collated(0, size)
-        pieces = [whole] if list(spans) == [(0, size)] else batches.cut(whole, size, spans)
-        return Loaded(size, spans, pieces or [collated(*span) for span in spans])
+        def sliced(start: int, stop: int) -> list[Any] | None:
+            whole = collated(start, range(start, stop))
+            if stop - start < size and drawn_since_seeding(mix(self.batch_key, position + start)):
+                return sliced(0, size)  # masking or mixing must not depend on the number of processes
+            if list(spans) == [(start, stop)]:
+                return [whole]
+            if batches.has_square(whole, stop - start):  # rows might be time steps; another count of samples tells
+                other = 2 if stop - start != 2 else 3
+                probe = collated(start, [start] * other)
+                if batches.has_square(probe, other) or not batches.cut(probe, other, [(0, 1)]):
+                    return None
+            return batches.cut(whole, stop - start, [(a - start, b - start) for a, b in spans])
+
+        # A user's function may pad across samples, so it sees all of this process's where the result can be sliced.
+        parts = sliced(spans[0][0], spans[-1][1]) if spans else []
+        return Loaded(position, size, spans, parts or [collated(span[0], range(*span)) for span in spans])
 
 
 @contextlib.contextmanager

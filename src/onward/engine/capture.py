@@ -13,8 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onward.cluster.watch import pulse
+from onward.engine.memory import is_out_of_memory
+
 CHANGED_STATE = "it reads a Python value that changed between steps"
-SIDE_EFFECTS = "it changes Python objects, which no checkpoint holds"
+SIDE_EFFECTS = "it, or the model, changes Python objects (appends to a list, sets an attribute)"
+COMPILER_FAILED = "the compiler failed"  # perhaps for want of disk or a header, so a restart tries again
 ABOUT_PYTHON = (CHANGED_STATE, SIDE_EFFECTS)  # failures that compiling less of the step would not avoid
 
 
@@ -38,7 +42,7 @@ class Captured:
         try:
             return program(*arguments)
         except Exception as error:
-            if program.started:
+            if program.started or is_out_of_memory(error):
                 raise
             self.failures[self.name] = CHANGED_STATE if program.warm else _reason(error)
             self.programs.clear()
@@ -62,6 +66,7 @@ class _Program:
         if self.warm:
             return self.compiled(self.function, *arguments)
         with (
+            pulse.patient(),
             # Python state is not checkpointed, so code that changes it would compile differently after a restart.
             torch._dynamo.config.patch(trace_autograd_ops=True, side_effect_replay_policy="error"),
             torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
@@ -96,6 +101,8 @@ def _reason(error: Exception) -> str:
     text = str(error).strip() or type(error).__name__
     if "side effects happened" in text:
         return SIDE_EFFECTS
+    if isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
+        return f"{COMPILER_FAILED} ({' '.join(text.splitlines()[:2]).strip()[:200]})"
     places = re.findall(r'File "([^"]+)", line (\d+)', text.partition("from user code")[2])
     own = [f" at {file}:{line}" for file, line in places if not re.search(r"[/\\](torch|onward[/\\]engine)[/\\]", file)]
     return text.splitlines()[0].rstrip(":. ")[:200] + "".join(own[-1:])

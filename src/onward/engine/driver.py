@@ -10,9 +10,12 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from onward.cluster.watch import pulse
 from onward.engine.hardware import Hardware
+from onward.engine.peers import FlatGradients
 from onward.engine.rules import Rule, create_slots, why_no_rule
 from onward.plan import Phase, Step
+from onward.run.packing import is_sharded
 
 #: Entries of a parameter group that choose an implementation, and those that a learning-rate change replaces.
 IMPLEMENTATION_KEYS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
@@ -26,28 +29,41 @@ class Driver:
         self.per_epoch = phase.schedule_unit == "epoch"
         self.is_scheduler = hasattr(self.schedule, "step")
         self.follows_score = isinstance(self.schedule, ReduceLROnPlateau)
-        self.parameters: list[Tensor] = [p for group in self.optimizer.param_groups for p in group["params"]]
-        self.needs_closure = any(p.default is p.empty and p.name == "closure" for p in self._step_parameters())
-        self.ticks = 0
+        self.parameters = self._parameters()
+        closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty
         self.scores: list[float] = []
         if self.schedule is not None:
             self.optimizer._opt_called = True  # type: ignore[attr-defined]  # or schedulers warn after a compiled step
             for group in self.optimizer.param_groups:
                 group.setdefault("initial_lr", float(group["lr"]))
 
-    def _step_parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(type(self.optimizer).step).parameters.values())
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def place(self) -> None:
         """Follow the parameters to their device, and pick torch's fused kernels where the user chose nothing."""
-        optimizer = self.optimizer
+        optimizer, self.parameters = self.optimizer, self._parameters()
         if type(optimizer) in (SGD, Adam, AdamW) and self.hardware.device.type != "mps":
             for group in optimizer.param_groups:
                 plain = group["fused"] is None and group["foreach"] is None and not group.get("dampening")
                 if plain and all(p.is_floating_point() for p in group["params"]):
                     group["fused"] = True
         if optimizer.state:
-            optimizer.load_state_dict(optimizer.state_dict())
+            self._load(optimizer.state_dict())
+
+    def _load(self, state: dict[str, Any]) -> None:
+        """Fused kernels pair elements by their place in memory, so each slot must be laid out as its parameter is."""
+        self.optimizer.load_state_dict(state)
+        for parameter, slots in self.optimizer.state.items():
+            for name, slot in slots.items() if isinstance(parameter, Tensor) else ():
+                dense = isinstance(slot, Tensor) and not slot.is_sparse
+                if dense and slot.shape == parameter.shape and slot.stride() != parameter.stride():
+                    slots[name] = torch.empty_like(parameter, dtype=slot.dtype).copy_(slot)
+
+    @cached_property
+    def flat(self) -> FlatGradients:
+        return FlatGradients([p for p in self.parameters if not is_sharded(p)], self.hardware.device)
 
     @cached_property
     def rule(self) -> Rule:
@@ -58,12 +74,14 @@ class Driver:
         """Fused kernels read the verdict from a tensor, so the host need not wait for it."""
         fused = all(group.get("fused") for group in self.optimizer.param_groups)
         able = self.hardware.device.type == "cuda" and fused and why_no_rule(self.optimizer) is None
+        able = able and not any(map(is_sharded, self.parameters))
         if able:
             create_slots(self.optimizer)  # a skipped first step would leave fused SGD's momentum uninitialised
         return able
 
-    def step(self, ok: Tensor, closure: Callable[[], Any], sparse: bool) -> None:
+    def step(self, ok: Tensor, closure: Callable[[], Any]) -> None:
         """Step with the parameters' `.grad`, unless `ok` is false."""
+        sparse = any(p.grad is not None and p.grad.is_sparse for p in self.parameters)
         if sparse:
             for group in self.optimizer.param_groups:
                 if group.get("fused"):
@@ -72,8 +90,15 @@ class Driver:
             self.optimizer.found_inf = (~ok).float()  # type: ignore[attr-defined]
             self.optimizer.step()
             del self.optimizer.found_inf  # type: ignore[attr-defined]
+        elif ok and self.needs_closure:
+            self.optimizer.step(closure)
         elif ok:
-            self.optimizer.step(*[closure] * self.needs_closure)
+            self.optimizer.step()
+
+    def forget(self) -> None:
+        """Drop what the optimizer learnt earlier in this process. Adagrad's state, made before any step, stays."""
+        if any(slots.get("step", 1) for slots in self.optimizer.state.values()):
+            self.optimizer.state.clear()
 
     def rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups if group.get("lr") is not None]
@@ -88,7 +113,6 @@ class Driver:
         if self.is_scheduler and not self.follows_score:
             for _ in range(epochs_ended if self.per_epoch else 1):
                 self.schedule.step()
-                self.ticks += 1
 
     def after_score(self, score: float) -> None:
         if self.follows_score:
@@ -101,26 +125,31 @@ class Driver:
             "slots": state["state"],
             "groups": [_without(group, IMPLEMENTATION_KEYS) for group in state["param_groups"]],
             "scheduler": _data_only(self.schedule.state_dict()) if self.is_scheduler else None,
-            "ticks": self.ticks,
             "scores": self.scores,
         }
 
-    def load_state_dict(self, state: dict[str, Any], new_rates: bool) -> None:
-        """With `new_rates`, the command's rates and schedule replace the saved ones, as if used from the start."""
+    def load_state_dict(self, state: dict[str, Any], new_rates: bool, steps: int, epochs: int) -> None:
+        """With `new_rates`, the command's rates and schedule replace the saved ones, as if they had been used for all
+        the `steps` or `epochs` that this optimizer has seen.
+        """
         groups = self.optimizer.state_dict()["param_groups"]
         for group, saved in zip(groups, state["groups"], strict=True):
             group.update(_without(saved, RATE_KEYS if new_rates else ()))
-        self.optimizer.load_state_dict({"state": state["slots"], "param_groups": groups})
-        self.ticks, self.scores = state["ticks"], state["scores"]
-        if self.is_scheduler and not new_rates:
+        self._load({"state": state["slots"], "param_groups": groups})
+        self.scores = state["scores"]
+        if not self.is_scheduler:
+            return
+        # Most schedulers derive each rate from the one before, so only a replay is right for all of them.
+        done = max(0, getattr(self.schedule, "last_epoch", 0))
+        if not new_rates:
             self.schedule.load_state_dict(state["scheduler"])
-        elif self.is_scheduler:
-            # Most schedulers derive each rate from the one before, so only a replay is right for all of them.
-            done = max(0, getattr(self.schedule, "last_epoch", 0))
-            for arguments in [(score,) for score in self.scores[done:]] if self.follows_score else ():
-                self.schedule.step(*arguments)
-            for _ in range(done, 0 if self.follows_score else self.ticks):
-                self.schedule.step()
+        elif self.follows_score:
+            for score in self.scores[done:]:
+                self.schedule.step(score)
+        else:
+            with pulse.patient():
+                for _ in range(done, epochs if self.per_epoch else steps):
+                    self.schedule.step()
 
 
 def _without(group: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
@@ -130,17 +159,3 @@ def _without(group: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
 def _data_only(state: dict[str, Any]) -> dict[str, Any]:
     """A scheduler's functions come from the script again, never from a checkpoint."""
     return {key: value for key, value in state.items() if not callable(value)}
-
-
-class LossScale:
-    """Dynamic loss scaling for fp16, with `GradScaler`'s constants, in tensors that compile into the step."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.scale = torch.full((), 2.0**16, device=device)
-        self.streak = torch.zeros((), device=device)
-
-    def update(self, ok: Tensor) -> None:
-        streak = (self.streak + 1) * ok
-        grown = streak >= 2000
-        self.scale.copy_((self.scale * torch.where(ok, 1.0 + grown, 0.5)).clamp(2.0**-14, 2.0**24))
-        self.streak.copy_(streak * ~grown)

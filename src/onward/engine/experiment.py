@@ -1,14 +1,18 @@
 """What makes two runs the same experiment, and which changes a run can take in its stride."""
 
+import enum
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
+from onward.cluster.world import World
 from onward.engine.driver import IMPLEMENTATION_KEYS, RATE_KEYS, Driver
 from onward.engine.timeline import Leg, Timeline
-from onward.run.fingerprint import PLACE, alike, fingerprint
+from onward.errors import OnwardError
+from onward.run.fingerprint import fingerprint
+from onward.run.likeness import Likeness, compare
 from onward.settings import Settings, flatten
 
 #: What a scheduler changes as it runs.
@@ -18,23 +22,29 @@ _CONFIG = "config:"
 Experiment = dict[str, Any]
 
 
-def describe(timeline: Timeline, config: Mapping[str, Any], weights: str | None) -> Experiment:
+def describe(timeline: Timeline, config: Mapping[str, Any], weights: str | None, seeded: bool) -> Experiment:
     """Every fact that shapes the result, by key. Hardware and logging settings are not among them."""
     settings = timeline.settings
     facts: Experiment = {"steps": timeline.steps, "seed": settings.seed, "precision": settings.precision}
-    facts["weights"] = weights
+    facts |= settings.model_dump(include={"sync_batch_norm", "sync_every", "block_momentum"})
+    # Unless the script is seeded its first weights differ at every start, and tell nothing.
+    telling = seeded and "recipe" not in config and not weights
+    facts |= {"weights": weights, "first weights": timeline.holdings.sketch() if telling else None}
     for key, value in flatten(config).items():
         if key not in Settings.model_fields and key.partition(".")[0] not in ("eval", "sample"):
             facts[_CONFIG + key] = value
     held = list(timeline.holdings.entries.values())
-    known = [*held, *(part for module in timeline.holdings.modules for part in module.modules())]
+    known = [*held, *timeline.optimized, *(part for module in timeline.holdings.modules for part in module.modules())]
     known += [stream.dataset for leg in timeline.legs for stream in leg.stage.streams.values()]
     described: set[str] = set()
     for leg in timeline.legs:
-        own = _describe_leg(leg, timeline, known)
+        read: set[str] = set()  # what the losses ask of the models
+        own = _describe_leg(leg, timeline, known, read)
         for name in leg.stage.state.keys() - described:
             entry = leg.stage.state[name]
-            own |= fingerprint(name, entry if isinstance(entry, nn.Module) else type(entry).__name__)
+            own |= fingerprint(
+                name, entry if isinstance(entry, nn.Module) else type(entry).__name__, names=set(read), saved=True
+            )
         described |= leg.stage.state.keys()
         facts |= {leg.prefix + key: value for key, value in own.items()}
     for prefix, driver in timeline.drivers.items():
@@ -42,7 +52,7 @@ def describe(timeline: Timeline, config: Mapping[str, Any], weights: str | None)
     return facts
 
 
-def _describe_leg(leg: Leg, timeline: Timeline, known: list[Any]) -> Experiment:
+def _describe_leg(leg: Leg, timeline: Timeline, known: list[Any], read: set[str]) -> Experiment:
     facts: Experiment = {"start": leg.start}
     for name, source in leg.feed.sources.items():
         stream, prefix = source.stream, f"{name}/" if leg.feed.by_name else ""
@@ -51,7 +61,7 @@ def _describe_leg(leg: Leg, timeline: Timeline, known: list[Any]) -> Experiment:
         for option in ("group", "shuffle", "sample_weights", "collate"):
             facts |= fingerprint(prefix + option, getattr(stream, option), known)
     for prefix, phase in leg.phases.items():
-        facts |= fingerprint(prefix + "loss", phase.loss, known)
+        facts |= fingerprint(prefix + "loss", phase.loss, known, read)
         facts |= {prefix + "every": phase.every, prefix + "clip": phase.clip or leg.settings.clip}
     for name, schedule in leg.stage.schedules.items():
         facts |= fingerprint(f"schedules.{name}", schedule, known)
@@ -62,10 +72,9 @@ def _describe_leg(leg: Leg, timeline: Timeline, known: list[Any]) -> Experiment:
             facts |= {f"update{number}.{option}": getattr(update.change, option) for option in options}
     for evaluation in (evaluation for evaluation in leg.evals if evaluation.best):
         # The best score so far means something only while it is measured the same way.
-        name = evaluation.name
-        facts |= {"best": evaluation.best, "monitor": evaluation.monitor, "patience": evaluation.patience}
-        facts |= fingerprint(f"{name}/metrics", (evaluation.measure, evaluation.reduce), known)
-        facts |= fingerprint(f"{name}/data", evaluation.data.dataset)
+        facts |= {"best": evaluation.best, "best.monitor": evaluation.monitor, "patience": evaluation.patience}
+        facts |= fingerprint("best.metrics", (evaluation.measure, evaluation.reduce), known)
+        facts |= fingerprint("best.data", evaluation.data.dataset)
         if evaluation.patience or any(driver.follows_score for driver in timeline.drivers.values()):
             facts["eval_every"] = leg.interval(evaluation)
     return facts
@@ -98,41 +107,66 @@ def _scheduler_settings(scheduler: Any) -> list[Any]:
     return [type(scheduler).__name__, nested, sorted(own.items(), key=lambda item: item[0])]
 
 
-def differences(old: Experiment, new: Experiment) -> list[str]:
-    return [key for key in old | new if not alike(old.get(key), new.get(key))]
+def agreed(facts: Experiment, world: World) -> Experiment:
+    """The leader's facts, once it is clear that all processes have the same data. They each take a part of it."""
+    leaders = world.from_leader(lambda: facts)
+    shared = [key for key in facts if re.search(r"(^|/)(data|batch_size|steps)\b", key)]
+    if differing := [key for key in shared if compare(leaders.get(key), facts[key]) is Likeness.CHANGED]:
+        raise OnwardError(
+            f"Process {world.rank} differs from the first in {', '.join(differing)}. Give every process the whole data "
+            "set and the global batch size, and seed whatever splits or draws the data."
+        )
+    return leaders
 
 
-def is_rate(key: str) -> bool:
-    """Learning rates and their schedules: `lr`, `encoder_lr`, `lr_warmup`, anything under `lr.`, and so on."""
-    if key.startswith(_CONFIG):
-        return "lr" in re.split(r"[._:]", key)
-    return re.split(r"[.@]", key.rpartition("/")[2])[0] in ("lr", "schedule")
+class Change(enum.Enum):
+    RATE = enum.auto()
+    LENGTH = enum.auto()
+    PLACE = enum.auto()
+    FIRST_WEIGHTS = enum.auto()
+    UNUSED_SO_FAR = enum.auto()
+    OTHER = enum.auto()
 
 
-def is_length(key: str) -> bool:
-    return key == "steps" or key.rpartition("/")[2] == "patience"
+def changes(old: Experiment, new: Experiment, done: int | None = None, scored: bool = True) -> dict[str, Change]:
+    """What differs, and of which kind each difference is for a run that has taken `done` steps."""
+    found = {}
+    for key in old | new:
+        likeness = compare(old.get(key), new.get(key))
+        if likeness is Likeness.SAME or (key == "first weights" and not (old.get(key) and new.get(key))):
+            continue
+        stage = re.match(r"stage\d+/", key)
+        ahead = done is not None and stage and all(f.get(f"{stage[0]}start", done) >= done for f in (old, new))
+        subject = key.rpartition("/")[2].partition(".")[0]
+        if likeness is Likeness.MOVED or key in (_CONFIG + "data.path", _CONFIG + "recipe"):
+            found[key] = Change.PLACE
+        elif subject in ("lr", "schedule") or re.fullmatch(rf"{_CONFIG}(lr_\w+|(.*[._])?lr)", key):
+            found[key] = Change.RATE
+        elif subject in ("steps", "patience"):
+            found[key] = Change.LENGTH
+        elif ahead or (subject in ("best", "eval_every") and not scored):
+            found[key] = Change.UNUSED_SO_FAR
+        else:
+            found[key] = Change.FIRST_WEIGHTS if key == "first weights" else Change.OTHER
+    return found
 
 
-def is_place(key: str) -> bool:
-    return key.endswith(PLACE) or key in (_CONFIG + "data.path", _CONFIG + "recipe")
-
-
-def not_yet_begun(key: str, done: int, *experiments: Experiment) -> bool:
-    """Whether a key belongs to a stage that lies ahead."""
-    stage = re.match(r"stage\d+/", key)
-    return bool(stage and all(facts.get(stage[0] + "start", done) >= done for facts in experiments))
+def same_weights(known: Any, new: Experiment) -> bool:
+    return known is not None and compare(known, new["first weights"]) is Likeness.SAME
 
 
 def name_of(key: str) -> str:
-    return key.removeprefix(_CONFIG).removesuffix(PLACE)
+    return key.removeprefix(_CONFIG)
 
 
-def explain(keys: list[str], old: Experiment, new: Experiment) -> list[str]:
+def explain(changed: Mapping[str, Change], old: Experiment, new: Experiment) -> list[str]:
     """A line for each change. A recipe's settings, where they changed, stand for whatever follows from them."""
-    settings = [key for key in keys if key.startswith(_CONFIG) or key in Settings.model_fields]
+    settings = [key for key in changed if key.startswith(_CONFIG) or key in Settings.model_fields]
     lines = []
-    for key in settings if any(key.startswith(_CONFIG) for key in keys) else keys:
+    for key in settings if any(key.startswith(_CONFIG) for key in changed) else changed:
         before, after = old.get(key), new.get(key)
-        hidden = isinstance(before, dict) or isinstance(after, dict)
-        lines.append(f"{name_of(key)}: changed" if hidden else f"{name_of(key)}: {before} → {after}")
+        if isinstance(before, dict) or isinstance(after, dict):
+            lines.append(f"{name_of(key)}: {'moved' if changed[key] is Change.PLACE else 'changed'}")
+        else:
+            lines.append(f"{name_of(key)}: {before} → {after}")
     return list(dict.fromkeys(lines))

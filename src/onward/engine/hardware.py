@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 import torch
 
+from onward.cluster.placement import Placement, cpu_count
 from onward.data.seeding import generators_preserved
 from onward.errors import OnwardError
 from onward.settings import Settings
@@ -30,10 +31,14 @@ class Hardware:
     workers: int
 
     @classmethod
-    def choose(cls, settings: Settings) -> "Hardware":
-        device = _device(settings.device)
+    def choose(cls, settings: Settings, place: Placement) -> "Hardware":
+        device = _device(settings.device, place)
         # On a CPU the cores are busy with arithmetic, and a spawned worker would need a main guard in the script.
-        spare = min(8, cpu_count() - 1) if device.type == "cuda" and sys.platform == "linux" else 0
+        spare = (
+            min(8, max(0, cpu_count() // place.local_size - 1))
+            if device.type == "cuda" and sys.platform == "linux"
+            else 0
+        )
         return cls(device, settings.precision, spare if settings.workers is None else settings.workers)
 
     @property
@@ -82,8 +87,7 @@ class Hardware:
                     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                     switch(torch.backends.cudnn, "benchmark", False)
                 undo.enter_context(torch.cuda.device(self.device))
-                switch(torch.backends.cuda.matmul, "allow_tf32", self.precision == "tf32")
-                switch(torch.backends.cudnn, "allow_tf32", self.precision == "tf32")
+                undo.enter_context(tf32(self.precision == "tf32"))
             # A CPU needs this too: with several threads, the gradient of an indexing is summed in any order.
             if settings.deterministic or self.device.type == "cpu":
                 undo.callback(
@@ -100,20 +104,32 @@ class Hardware:
             yield
 
 
-def cpu_count() -> int:
-    """The cores that this process may use, which a job scheduler may have limited."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+@contextlib.contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Torch has two interfaces for this. Writing the old sets both, but reading it fails once the new was written."""
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    before = matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
-def _device(name: str) -> torch.device:
+def _device(name: str, place: Placement) -> torch.device:
     present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if present["mps"] else "cpu"
+        name = "cuda" if torch.cuda.is_available() else "mps" if present["mps"] and place.size == 1 else "cpu"
     kind, _, index = name.partition(":")
     if kind not in present or not (index or "0").isdigit():
         raise OnwardError(f"device: {name!r} is none of auto, cpu, cuda, cuda:N and mps.")
     if int(index or 0) >= present[kind]:
         raise OnwardError(f"device: {name} is not available on this machine. Use device=auto.")
+    if kind == "mps" and place.size > 1:
+        raise OnwardError("device: several processes cannot share mps. Use one process, or device=cpu.")
+    if kind == "cuda" and place.size > 1 and not index:  # Slurm may show each task only its own GPU
+        return torch.device(kind, place.local_rank % present[kind])
     if kind == "cuda":
         return torch.device(kind, int(index) if index else torch.cuda.current_device())
     return torch.device(kind)

@@ -9,15 +9,23 @@ from typing import Any
 
 from torch import nn
 
-from onward.engine.evaluation import Best, evaluate
+from onward.cluster.watch import pulse
+from onward.engine.best import Best
+from onward.engine.crew import Crew
+from onward.engine.evaluation import evaluate
+from onward.engine.memory import Remembered
 from onward.engine.meter import Meter
 from onward.engine.step import Stepper
-from onward.engine.timeline import Leg, Timeline
+from onward.engine.tiers import Tiers
+from onward.engine.timeline import Leg
 from onward.errors import OnwardError
 from onward.picture import Picture
-from onward.run.journal import Journal, brief
+from onward.run.journal import brief
 from onward.run.metrics import MetricLog
 from onward.run.saver import Saver
+
+#: Evaluation code first runs late. If this much training would be lost to a mistake in it, that is saved beforehand.
+_SECONDS_WORTH_SAVING = 60
 
 
 @dataclass
@@ -43,16 +51,20 @@ class Result:
 class Trainer:
     """Takes a run from wherever it stands to its end. All that a checkpoint holds is listed in `save`."""
 
-    def __init__(self, timeline: Timeline, path: Path, eager: str | None, about: dict[str, Any], journal: Journal):
-        self.timeline, self.settings, self.path = timeline, timeline.settings, path
-        self.eager, self.about, self.journal = eager, about, journal
+    def __init__(self, crew: Crew, path: Path, tiers: Tiers, about: dict[str, Any]) -> None:
+        self.crew, self.world, self.timeline, self.settings = crew, crew.world, crew.timeline, crew.timeline.settings
+        self.path, self.tiers, self.about, self.journal = path, tiers, about, tiers.journal
+        self.memory = Remembered(path, about["hardware"], writes=self.world.leads)
         self.done = 0
         self.best = Best()
-        self.meter = Meter(journal)
+        self.meter = Meter(self.timeline, self.journal)
         self.latest: dict[str, Any] = {}
-        self.failures: dict[str, str] = {}
         self.metrics_bytes = 0
         self.stepper_state: dict[str, Any] | None = None
+        self.metrics: MetricLog | None = None
+        self.saver: Saver | None = None
+        self.clock = time.perf_counter(), 0  # when, and at which step, the speed was last measured
+        self.unproven_since: float | None = time.monotonic()  # until an evaluation has worked
 
     @property
     def out_of_patience(self) -> bool:
@@ -66,85 +78,118 @@ class Trainer:
         return Result(self.path, self.done, self.latest, self.best.step, self.best.score)
 
     def run(self) -> None:
-        self.metrics = MetricLog(self.path, self.done, self.metrics_bytes)
-        self.saver = Saver(self.path, self.settings.keep, self.metrics, self.journal)
-        with contextlib.closing(self.saver), self.journal.task("train", self.timeline.steps, self.done) as advance:
+        """Train until the run is finished or a signal stops it."""
+        with contextlib.ExitStack() as cleanup:
+            if self.world.leads:
+                self.metrics = MetricLog(self.path, self.done, self.metrics_bytes)
+            if writers := self.crew.writers():
+                self.saver = Saver(self.path, self.settings.keep, writers, self.metrics, self.journal)
+                cleanup.callback(self.saver.close)
+            advance = cleanup.enter_context(self.journal.task("train", self.timeline.steps, self.done))
             for leg in self.timeline.legs:
-                if self.done < leg.stop and not self.finished:
+                if self.done < leg.stop and not (self.finished or self.crew.requests.stop):
                     self.run_stage(leg, advance)
-        if self.saver.saved != self.done:
-            raise OnwardError(f"The last step could not be saved. Make room in {self.path}, then run the same command.")
+        if self.world.leads and self.saver and self.saver.saved != self.done:
+            raise OnwardError(
+                f"Step {self.done} could not be saved. Make room in {self.path}, then run the same command."
+            )
 
     def run_stage(self, leg: Leg, advance: Callable[[int], None]) -> None:
-        settings = self.settings
-        stepper = Stepper(self.timeline, leg, self.eager, self.failures, self.journal)
-        if self.stepper_state and self.done > leg.start:
-            stepper.load_state_dict(self.stepper_state)
+        settings, requests, first = self.settings, self.crew.requests, self.done + 1
+        stepper = Stepper(leg, self.crew, self.tiers, self.memory)
+        if self.stepper_state:
+            stepper.load_state_dict(self.stepper_state, self.timeline.leg_at(self.done))
+        if self.done == leg.start:
+            self.best.stale = 0
         self.clock = time.perf_counter(), self.done
-        first = self.done + 1
 
         with contextlib.closing(leg.feed.read(leg.positions_at(self.done), leg.stop - self.done)) as batches:
-            for pieces in stepper.choose_layouts(batches):
+            for pieces in self.tiers.begin(leg.prefix, leg.feed, batches):
                 stepper.take(pieces, self.done, self.meter)
                 self.done += 1
+                self.crew.after_step(self.done, last=self.done == leg.stop)
+                pulse.beat()
                 advance(1)
 
                 scores = self.evaluate(leg) if leg.evals else {}
                 last = self.done == leg.stop or bool(scores and self.out_of_patience)
                 if last or scores or self.done % settings.log_every == 0:
                     self.log(leg, scores, last)
-                if last or self.done % settings.save_every == 0 or self.best.step == self.done:
+                if last or requests.save or self.done % settings.save_every == 0 or self.best.step == self.done:
                     self.save(stepper)
-                if last:
+                if last or requests.stop:
                     break
                 if self.done == first:  # that step's time was mostly start-up
                     self.clock = time.perf_counter(), self.done
+        self.stepper_state = stepper.state_dict()
 
     def evaluate(self, leg: Leg) -> dict[str, Any]:
         row: dict[str, Any] = {}
         for evaluation in leg.evals_due(self.done):
             started = time.perf_counter()
-            scores = evaluate(self.timeline, leg, evaluation, self.done, self.journal)
+            self.meter.collect()
+            scores = evaluate(self.crew, leg, evaluation, self.done, self.meter.trained, self.journal)
             if evaluation.best:
                 score = self.best.consider(evaluation, scores, self.done)
                 for driver in {self.timeline.driver(phase) for phase in leg.stage.phases}:
                     driver.after_score(score)
             row |= scores
             self.clock = self.clock[0] + time.perf_counter() - started, self.clock[1]  # not training time
+            self.unproven_since = None
+        if self.unproven_since and leg.evals_due(self.done + 1):
+            at_stake = time.monotonic() - self.unproven_since
+            self.crew.requests.save |= self.world.from_leader(lambda: at_stake > _SECONDS_WORTH_SAVING)
         return row
 
     def log(self, leg: Leg, scores: dict[str, Any], last: bool) -> None:
         row: dict[str, Any] = {}
         if last or self.done % self.settings.log_every == 0:
-            row = self.meter.read() | {"samples": leg.samples_at(self.done)}
+            row = self.meter.read(self.world if self.crew.synchronizer else None)
+            row["samples"] = leg.samples_at(self.done)
             (since, step), self.clock = self.clock, (time.perf_counter(), self.done)
             seconds_per_step = (self.clock[0] - since) / (self.done - step)
             row["time/samples_per_second"] = leg.feed.first.batch_size / seconds_per_step
             row["time/memory_gb"] = self.timeline.hardware.memory_bytes() / 1e9
-            self.journal.progress(
-                self.done, self.timeline.steps, row, (self.timeline.steps - self.done) * seconds_per_step
-            )
+            seconds_left = (self.timeline.steps - self.done) * seconds_per_step
+            self.journal.progress(self.done, self.timeline.steps, row, seconds_left)
         if summary := brief(scores):
             self.journal.info(f"step {self.done}  {summary}" + "  (best)" * (self.best.step == self.done))
-        self.metrics.write(self.done, row | scores)
+        if self.metrics:
+            self.metrics.write(self.done, row | scores)
         self.latest |= {key: value for key, value in (row | scores).items() if not isinstance(value, Picture)}
 
     def save(self, stepper: Stepper) -> None:
-        holdings = self.timeline.holdings
-        meta = {"finished": self.finished, "best": asdict(self.best), "latest": self.latest, "eager": self.failures}
+        self.crew.requests.saved()
         training = {
             "drivers": {name: driver.state_dict() for name, driver in self.timeline.drivers.items()},
             "meter": self.meter.state_dict(),
             "stepper": stepper.state_dict(),
+            "tiers": self.world.collect(self.tiers.state_dict()),
+            "synchronizer": self.crew.synchronizer.state_dict()
+            if self.crew.synchronizer and self.world.leads
+            else None,
         }
-        self.saver.save(self.done, meta | self.about, {"weights": holdings.state_dict(), "training": training})
+        meta = {
+            "finished": self.finished,
+            "best": asdict(self.best),
+            "latest": self.latest,
+            "trained": self.meter.trained,
+        }
+        if self.saver:
+            meta["last weights"] = self.timeline.holdings.sketch() if self.finished and not self.crew.shards else None
+            parts = {"weights": self.timeline.holdings.state_dict(), "training": training}
+            self.saver.save(self.done, meta | self.about, parts)
 
-    def load(self, meta: dict[str, Any], training: dict[str, Any], new_rates: bool, same_hardware: bool) -> None:
+    def load(self, meta: dict[str, Any], own: dict[str, Any], leaders: dict[str, Any], new_rates: bool) -> None:
+        """`own` and `leaders` are what `save` calls `training`. They differ only under local SGD."""
         self.done, self.metrics_bytes = meta["step"], meta["metrics_bytes"]
-        self.best, self.latest = Best(**meta["best"]), meta["latest"]
-        self.meter.load_state_dict(training["meter"])
+        self.best, self.latest, self.stepper_state = Best(**meta["best"]), meta["latest"], own["stepper"]
+        self.meter.load_state_dict(own["meter"])
         for name, driver in self.timeline.drivers.items():
-            if name in training["drivers"]:
-                driver.load_state_dict(training["drivers"][name], new_rates)
-        self.stepper_state = training["stepper"] | ({} if same_hardware else {"layouts": None})
-        self.failures = meta["eager"] if same_hardware else {}
+            if state := own["drivers"].get(name):
+                state["slots"] = self.crew.own_slots(driver, state["slots"])
+                driver.load_state_dict(state, new_rates, *self.timeline.seen_by(driver, self.done))
+        if meta["hardware"] == self.about["hardware"]:
+            self.tiers.load_state_dict(leaders["tiers"][self.world.rank])
+        if self.crew.synchronizer and leaders["synchronizer"]:
+            self.crew.synchronizer.load_state_dict(leaders["synchronizer"])

@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onward.cluster.world import World
+from onward.engine.timeline import Timeline
+from onward.engine.verdict import Report
 from onward.errors import OnwardError
 from onward.run.journal import Journal
 
 MAX_UNREAD = 4096
 MAX_SKIPS_IN_A_ROW = 50
+MAX_WARNINGS = 20  # later skips are only counted
 
 
 @dataclass
@@ -23,18 +27,23 @@ class _Tally:
     rates: list[float] = field(default_factory=list)
     skipped: int = 0
 
+    def add(self, name: str, total: float, count: float) -> None:
+        sums = self.sums.setdefault(name, [0.0, 0.0])
+        sums[0] += total
+        sums[1] += count
+
 
 class Meter:
-    def __init__(self, journal: Journal) -> None:
-        self.journal = journal
+    def __init__(self, timeline: Timeline, journal: Journal) -> None:
+        self.timeline, self.journal, self.warnings = timeline, journal, 0
         self.unread: list[tuple[str, int, tuple[str, ...], Tensor, list[float]]] = []
         self.tallies: dict[str, _Tally] = {}
         self.streaks: dict[str, int] = {}
-        self.prefixes: set[str] = set()
+        self.trained: dict[str, tuple[str, ...]] = {}  # for each phase, the terms that make up its loss
 
-    def add(self, prefix: str, index: int, names: tuple[str, ...], row: Tensor, rates: list[float]) -> None:
-        self.prefixes.add(prefix)
-        self.unread.append((prefix, index, names, row, rates))
+    def add(self, prefix: str, index: int, report: Report, rates: list[float]) -> None:
+        self.trained[prefix] = report.trained
+        self.unread.append((prefix, index, report.names, report.row, rates))
         if len(self.unread) >= MAX_UNREAD:
             self.collect()
 
@@ -49,9 +58,7 @@ class Meter:
             if next(numbers):
                 self.streaks[prefix] = 0
                 for name, total, count in zip(names, totals, counts, strict=True):
-                    sums = tally.sums.setdefault(name, [0.0, 0.0])
-                    sums[0] += total
-                    sums[1] += count
+                    tally.add(name, total, count)
             else:
                 tally.skipped += 1
                 self._skipped(prefix, index, dict(zip(names, totals, strict=True)))
@@ -59,26 +66,37 @@ class Meter:
     def _skipped(self, prefix: str, index: int, totals: dict[str, float]) -> None:
         streak = self.streaks[prefix] = self.streaks.get(prefix, 0) + 1
         bad = [prefix + name for name, total in totals.items() if not math.isfinite(total) and name != "grad_norm"]
+        bad = bad[1:] or bad  # the total says nothing new if one of its terms is named
         cause = f"{', '.join(bad)} not finite" if bad else f"the gradient of {prefix}loss is not finite"
-        if streak >= MAX_SKIPS_IN_A_ROW:
+        leg = self.timeline.leg_at(index + 1)
+        if streak >= min(MAX_SKIPS_IN_A_ROW, self.timeline.steps):
             raise OnwardError(
-                f"Stopped after {streak} skipped updates in a row, the last in step {index + 1}: {cause}. "
-                "Check the data and the loss, or lower the learning rate; the same command then continues."
+                f"Stopped after {streak} skipped updates in a row, the last in step {index + 1}: {cause} for "
+                f"{leg.name_samples(index)}. Check the data and the loss, or lower the learning rate."
             )
         if streak == 1 and (bad or "loss_scale" not in totals):  # with fp16, an overflow is how the scale is found
-            self.journal.warn(f"Skipped the update of step {index + 1}: {cause}.")
+            self.warnings += 1
+            if self.warnings <= MAX_WARNINGS:
+                self.journal.warn(f"Skipped the update of step {index + 1}: {cause} for {leg.name_samples(index)}.")
 
-    def read(self) -> dict[str, float]:
-        """The means since the last call, each over all that its steps counted."""
+    def read(self, others: World | None) -> dict[str, float]:
+        """The means since the last call, each over all that its steps counted, here and on any `others`."""
         self.collect()
+        tallies, self.tallies = self.tallies, {}
+        if others:
+            tallies, every = {}, others.gather(tallies)
+            for prefix, tally in (item for own in every for item in own.items()):
+                merged = tallies.setdefault(prefix, _Tally(rates=tally.rates))
+                merged.skipped += tally.skipped
+                for name, (total, count) in tally.sums.items():
+                    merged.add(name, total, count)
         row: dict[str, float] = {}
-        for prefix, tally in self.tallies.items():
+        for prefix, tally in tallies.items():
             row |= {prefix + name: total / (count or 1) for name, (total, count) in tally.sums.items()}
             several = len(tally.rates) > 1
             row |= {f"{prefix}lr/{i}" if several else f"{prefix}lr": rate for i, rate in enumerate(tally.rates)}
             if tally.skipped:
                 row[f"{prefix}skipped"] = tally.skipped
-        self.tallies = {}
         return row
 
     def state_dict(self) -> dict[str, Any]:

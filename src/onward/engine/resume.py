@@ -1,135 +1,149 @@
-"""Where a run's first weights come from: its own newest checkpoint, or else what the user gave."""
+"""Continuing a run from its newest sound checkpoint, or refusing to."""
 
+import contextlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from onward.cluster.world import World
 from onward.engine import experiment
+from onward.engine.experiment import Change, Experiment
 from onward.engine.loop import Trainer
-from onward.engine.state import plain_key
 from onward.engine.timeline import Timeline
 from onward.errors import OnwardError
-from onward.run.checkpoint import Checkpoint, checkpoints_in, digest
+from onward.run.checkpoint import Checkpoint, Damaged, checkpoints_in
 from onward.run.journal import Journal
-from onward.run.weights import locate, newest_sound, read_file
+from onward.run.weights import newest_sound
 
 
-class Start:
-    """The weights for a new run. In a named directory they may be gone by the time that the run restarts."""
-
-    def __init__(self, path: Path | None, needed: bool) -> None:
-        self.path, self.checkpoint, self.identity = path, None, None
-        if path and path.is_dir():
-            self.checkpoint = locate(path, "last", Journal())
-            self.identity = digest(self.checkpoint.verified("weights.safetensors"))[:16]
-        elif path and path.exists():
-            self.identity = digest(path)[:16]
-        elif needed:
-            self._require()
-
-    def _require(self) -> None:
-        if self.path and not self.identity:
-            raise OnwardError(f"weights: {self.path} does not exist. Give a weights file, a checkpoint or a run.")
-
-    def apply(self, timeline: Timeline, journal: Journal) -> None:
-        holdings, states = timeline.holdings, {}
-        self._require()
-        if self.checkpoint:
-            saved = self.checkpoint.read("weights")
-            states = {name: state for name, state in saved.items() if name in holdings.entries}
-            if holdings.main not in states:
-                raise OnwardError(
-                    f"{self.path} has weights for {list(saved)}, but none named {holdings.main!r}. "
-                    "Write the right one to a file with `onward export --state`, and give that."
-                )
-        elif self.path:
-            states = {holdings.main: {plain_key(key): value for key, value in read_file(self.path).items()}}
-        holdings.load_state_dict(states, self.path)
-        holdings.start_averages(loaded=list(states))
-        if self.path:
-            for driver in timeline.drivers.values():
-                driver.optimizer.state.clear()
-            journal.info(f"Starting at step 0 with the weights of {', '.join(states)} from {self.path}.")
-
-
-def resume(trainer: Trainer, start: Start) -> bool:
-    """Load the run's newest sound checkpoint, if it has any."""
-    journal, holdings, settings = trainer.journal, trainer.timeline.holdings, trainer.settings
-    found = newest_sound(trainer.path, lambda c: (c.meta, c.read("weights"), c.read("training")), journal)
-    if found is None:
-        return False
-    checkpoint, (meta, weights, training) = found
-    old, new = meta["experiment"], trainer.about["experiment"]
-    if not (meta["finished"] and start.identity):
-        new["weights"] = old["weights"]
-    changes = experiment.differences(old, new)
-    _refuse_others(changes, trainer, checkpoint)
-
-    same_hardware = meta["hardware"] == trainer.about["hardware"]
-    holdings.load_state_dict(
-        {name: state for name, state in weights.items() if name in holdings.entries}, checkpoint.path
-    )
-    trainer.load(meta, training, any(map(experiment.is_rate, changes)), same_hardware)
-    if trainer.finished:
-        _refuse_stale([key for key in changes if not experiment.is_place(key)], trainer, meta)
+def is_same_run(path: Path, old: Experiment, new: Experiment) -> bool:
+    """For a run without a name. Other first weights make another run, unless they merely come from an unseeded script
+    or from this very run, or the run is waiting to be continued.
+    """
+    kinds = set(experiment.changes(old, new).values()) - {Change.PLACE}
+    if kinds == {Change.FIRST_WEIGHTS}:
+        with contextlib.suppress(Damaged, StopIteration):
+            meta = next(iter(checkpoints_in(path).values())).meta
+            return not meta["finished"] or not _started_elsewhere(meta, new)
         return True
+    return not kinds
 
-    for step, damaged in checkpoints_in(trainer.path).items():
-        if step > trainer.done:
-            damaged.path.rename(damaged.path.with_name(f"{damaged.path.name}.damaged-{os.urandom(2).hex()}"))
-    journal.info(
-        f"Continuing from step {trainer.done}." + " Its own checkpoint takes the place of weights." * bool(start.path)
-    )
-    for line in experiment.explain(changes, old, new):
-        journal.info(f"Changed from step {trainer.done}: {line}")
-    if same_hardware and not settings.threads:
-        torch.set_num_threads(meta["threads"])  # sums round differently with another number of threads
-    elif not same_hardware:
-        journal.info(
-            "The hardware settings differ from the checkpoint's, so results agree to rounding, not to the bit."
+
+def _started_elsewhere(meta: dict[str, Any], new: Experiment) -> bool:
+    first, last = meta["experiment"]["first weights"], meta["last weights"]
+    if not (first and new["first weights"]):
+        return False
+    return not (experiment.same_weights(first, new) or experiment.same_weights(last, new))
+
+
+class Earlier:
+    """The checkpoint that a run continues from, and how the command differs from the one that wrote it."""
+
+    def __init__(self, checkpoint: Checkpoint, timeline: Timeline, world: World, about: dict[str, Any]) -> None:
+        self.checkpoint, self.meta, self.timeline, self.about = checkpoint, checkpoint.meta, timeline, about
+        self.run, self.done = checkpoint.path.parents[1], self.meta["step"]
+        self.old, self.new = self.meta["experiment"], about["experiment"]
+        self.gives_weights = bool(self.new["weights"])
+        if not (self.meta["finished"] and self.gives_weights):
+            self.new["weights"] = self.old["weights"]
+        self.other_start = _started_elsewhere(self.meta, self.new)
+        self.new["first weights"] = self.old["first weights"]
+        self.changes = experiment.changes(self.old, self.new, self.done, scored=self.meta["best"]["step"] is not None)
+        # Under local SGD each process saved its own weights and optimizer.
+        self.rank = world.rank % self.meta["writers"] if self.old["sync_every"] and timeline.settings.sync_every else 0
+
+    @classmethod
+    def find(
+        cls, run: Path, timeline: Timeline, world: World, about: dict[str, Any], journal: Journal
+    ) -> "Earlier | None":
+        def verify(checkpoint: Checkpoint) -> None:
+            """The processes share the reading."""
+            problem, files = None, []
+            try:
+                files = checkpoint.files("weights", "training")
+                for name in files[world.rank :: world.size]:
+                    checkpoint.verified(name)
+            except Damaged as damage:
+                problem = str(damage)
+            if problem := next(filter(None, world.gather(problem)), None):
+                raise Damaged(problem)
+            checkpoint.sound.update(files)
+
+        checkpoint = newest_sound(world.from_leader(lambda: checkpoints_in(run)), verify, journal)
+        if checkpoint is None:
+            return None
+        earlier = cls(checkpoint, timeline, world, about)
+        earlier._refuse_another_experiment()
+        return earlier
+
+    def load_weights(self) -> None:
+        holdings, saved = self.timeline.holdings, self.checkpoint.read("weights", self.rank)
+        holdings.start_averages(loaded=[])  # for stages that the run has only now grown to include
+        holdings.load_state_dict(
+            {name: saved[name] for name in holdings.entries if name in saved}, self.checkpoint.path
         )
-    return True
 
+    def restore(self, trainer: Trainer) -> None:
+        journal, sharded = trainer.journal, trainer.crew.shards is not None
+        own = self.checkpoint.read("training", self.rank, later=lambda key: sharded and "/slots/" in key)
+        leaders = self.checkpoint.read("training") if self.rank else own
+        trainer.load(self.meta, own, leaders, new_rates=Change.RATE in self.changes.values())
+        if self.other_start and not self.gives_weights:
+            journal.warn(
+                "The model has other first weights than this run began with. They are replaced by the checkpoint's; "
+                "to train from them, use another directory."
+            )
+        if trainer.finished:
+            self._refuse_stale_weights(trainer)
+            return
 
-def _refuse_others(changes: list[str], trainer: Trainer, checkpoint: Checkpoint) -> None:
-    old, new, done = checkpoint.meta["experiment"], trainer.about["experiment"], checkpoint.meta["step"]
+        for step, damaged in checkpoints_in(self.run).items() if trainer.world.leads else ():
+            if step > self.done:
+                damaged.path.rename(damaged.path.with_name(f"{damaged.path.name}.damaged-{os.urandom(2).hex()}"))
+        journal.info(f"Continuing from step {self.done}.")
+        if self.gives_weights:
+            journal.info("The run's own checkpoint takes the place of the given weights.")
+        for line in experiment.explain(self.changes, self.old, self.new):
+            journal.info(f"Changed from step {self.done}: {line}")
+        if self.meta["hardware"] != self.about["hardware"]:
+            journal.info(
+                "The hardware settings differ from the checkpoint's, so results agree to rounding, not to the bit."
+            )
+        elif not self.timeline.settings.threads:
+            torch.set_num_threads(self.meta["threads"])  # sums round differently with another number of threads
 
-    def allowed(key: str) -> bool:
-        name = experiment.name_of(key)
-        return (
-            experiment.is_rate(key)
-            or experiment.is_length(key)
-            or experiment.is_place(key)
-            or experiment.not_yet_begun(key, done, old, new)
-            or any(name == accepted or name.startswith(f"{accepted}.") for accepted in trainer.settings.accept)
-        )
+    def _refuse_another_experiment(self) -> None:
+        def accepted(name: str) -> bool:
+            return any(name == key or name.startswith(f"{key}.") for key in self.timeline.settings.accept)
 
-    if refused := [key for key in changes if not allowed(key)]:
-        lines = "".join(f"\n  {line}" for line in experiment.explain(refused, old, new))
-        raise OnwardError(
-            f"{trainer.path} holds a {'finished' if checkpoint.meta['finished'] else 'started'} run of another "
-            f"experiment:{lines}\nUndo the change to continue it, or {_fork(trainer, checkpoint.path)}"
-        )
+        refused = {key: kind for key, kind in self.changes.items() if kind is Change.OTHER}
+        if refused := {key: kind for key, kind in refused.items() if not accepted(experiment.name_of(key))}:
+            unseeded = any("data" in key for key in refused) and "recipe" not in self.about["config"]
+            raise OnwardError(
+                f"{self.run} holds a {'finished' if self.meta['finished'] else 'started'} run of another experiment:"
+                f"{self._listed(refused)}\nUndo the change to continue it, or {self._fork()}\n"
+                + "If the script draws or splits its data at random, seed that. " * unseeded
+                + f"If the change is harmless, add accept={','.join(map(experiment.name_of, refused))}"
+            )
 
+    def _refuse_stale_weights(self, trainer: Trainer) -> None:
+        """Nothing is left to train, so the saved weights must be what was asked for."""
+        stopped_early = trainer.out_of_patience and self.done <= self.timeline.steps
+        kinds = [Change.RATE] if stopped_early else [Change.RATE, Change.LENGTH]
+        if unused := {key: kind for key, kind in self.changes.items() if kind in kinds}:
+            raise OnwardError(
+                f"{self.run} is already at step {self.done}{' and finished' * self.meta['finished']}, so this change "
+                f"would apply to no step:{self._listed(unused)}\nMake the run longer, or {self._fork()}"
+            )
 
-def _refuse_stale(changes: list[str], trainer: Trainer, meta: dict[str, Any]) -> None:
-    """Nothing is left to train, so the saved weights must be what was asked for."""
-    if trainer.out_of_patience and trainer.done <= trainer.timeline.steps:
-        changes = [key for key in changes if not experiment.is_length(key)]
-    changes = [key for key in changes if experiment.is_rate(key) or experiment.is_length(key)]
-    if changes:
-        lines = "".join(
-            f"\n  {line}" for line in experiment.explain(changes, meta["experiment"], trainer.about["experiment"])
-        )
-        raise OnwardError(
-            f"{trainer.path} is already at step {trainer.done}{' and finished' * meta['finished']}, so this change "
-            f"would apply to no step:{lines}\nMake the run longer, or {_fork(trainer, trainer.path)}"
-        )
+    def _listed(self, changes: Mapping[str, Change]) -> str:
+        return "".join(f"\n  {line}" for line in experiment.explain(changes, self.old, self.new))
 
-
-def _fork(trainer: Trainer, source: Path) -> str:
-    if "recipe" in trainer.about["config"]:
-        return f"start a new run with another --out; add --weights {source} to fork from these weights."
-    return f"start a new run with another out=; add weights={str(source)!r} to fork from these weights."
+    def _fork(self) -> str:
+        source = self.checkpoint.path
+        if "recipe" in self.about["config"]:
+            return f"start a new run with another --out; add --weights {source} to fork from these weights."
+        return f"start a new run with another out=; add weights={str(source)!r} to fork from these weights."

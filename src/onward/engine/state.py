@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from onward.average import Average
+from onward.engine.buffers import Buffers
 from onward.errors import OnwardError
 from onward.plan import State, Update
+from onward.run.fingerprint import sketch
 
 LOOSE = "loose_parameters"
 
@@ -48,12 +50,34 @@ class Holdings:
         #: What `export` writes: the main model's average if it has one.
         self.preferred = next(averaged, self.main)
 
+    @property
+    def trained_modules(self) -> list[nn.Module]:
+        return [module for module in self.modules if any(p.requires_grad for p in module.parameters())]
+
+    def tensors(self) -> list[Tensor]:
+        """Every saved tensor, once each, in an order that all processes share."""
+        found = [p for module in self.modules for p in module.parameters()]
+        return list(dict.fromkeys([*found, *self._bare(), *Buffers(self.entries).tensors()]))
+
+    def changing(self) -> list[Tensor]:
+        """The same without frozen parameters."""
+        averaged = {p for average in self.averages for p in average.target.parameters()}
+        return [t for t in self.tensors() if t.requires_grad or t in averaged or not isinstance(t, nn.Parameter)]
+
+    def sketch(self) -> Any:
+        """A cheap fingerprint of the weights' values. Averages are left out, as they begin at their source."""
+        averaged = {t for a in self.averages for t in (*a.target.parameters(), *a.target.buffers())}
+        return sketch([tensor for tensor in self.tensors() if tensor not in averaged])
+
+    def _bare(self) -> list[Tensor]:
+        loose = self.entries[LOOSE].tensors if LOOSE in self.entries else []
+        return [*(entry for entry in self.entries.values() if isinstance(entry, Tensor)), *loose]
+
     def to(self, device: torch.device) -> None:
-        for entry in self.entries.values():
-            if isinstance(entry, nn.Module):
-                entry.to(device)
-            for tensor in [entry] if isinstance(entry, Tensor) else entry.tensors if isinstance(entry, _Loose) else []:
-                tensor.data = tensor.data.to(device)
+        for module in self.modules:
+            module.to(device)
+        for tensor in self._bare():
+            tensor.data = tensor.data.to(device)
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
         return {name: plain_state(entry) for name, entry in self.entries.items()}

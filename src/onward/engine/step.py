@@ -1,82 +1,77 @@
 """One step of a stage: schedules, then phases, then updates."""
 
-import hashlib
-import itertools
-from collections.abc import Hashable, Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from onward.data.batches import layout
+from onward.average import Average
 from onward.data.feed import Piece
 from onward.data.seeding import key_for, mix, seed_all
-from onward.engine.buffers import Buffers
+from onward.engine.buffers import Buffers, restore_where_not_finite
 from onward.engine.capture import Captured, keep_in_place
+from onward.engine.crew import Crew
+from onward.engine.memory import Remembered, TooLarge, shrink
 from onward.engine.meter import Meter
 from onward.engine.phase import Context, PhaseRunner
-from onward.engine.timeline import Leg, Timeline
+from onward.engine.tiers import Tiers
+from onward.engine.timeline import Leg
+from onward.engine.verdict import Report
 from onward.plan import Update
-from onward.run.journal import Journal
 
 
 class Stepper:
-    def __init__(self, timeline: Timeline, leg: Leg, eager: str | None, failures: dict[str, str], journal: Journal):
-        self.leg, self.eager, self.journal = leg, eager, journal
-        stage, settings, hardware = leg.stage, timeline.settings, timeline.hardware
-        self.device = hardware.device
-        self.key = key_for(settings.seed, "step")
-        self.layouts: list[str] | None = None  # those that are compiled; chosen once, then carried by checkpoints
+    def __init__(self, leg: Leg, crew: Crew, tiers: Tiers, memory: Remembered) -> None:
+        self.leg, self.tiers, self.memory, self.journal = leg, tiers, memory, tiers.journal
+        stage, self.device = leg.stage, crew.timeline.hardware.device
+        self.key = key_for(leg.settings.seed, "updates")
         self.step = leg.step_on_device(leg.start, self.device)
+        averages = [update.change.target for update in stage.updates if isinstance(update.change, Average)]
+        wants_means = len(averages) < len(stage.updates)
         self.context = Context(
-            stage.state, leg.feed, hardware, Buffers(stage.state), settings.seed, self.step,
-            wants_means=bool(stage.updates), failures=failures, compiles=self._compiles,
-        )  # fmt: skip
-        self.phases: dict[str, PhaseRunner] = {}
-        for prefix, phase in leg.phases.items():
-            driver, clip = timeline.driver(phase), phase.clip or settings.clip
-            self.phases[prefix] = PhaseRunner(phase, leg.prefix + prefix + "phase", driver, clip, self.context)
-            self.phases[prefix].only_own_gradients = len(timeline.drivers) > 1
+            stage.state, leg.feed, crew, tiers, Buffers(stage.state, averages), self.step, wants_means
+        )
+        self.phases = {
+            prefix: PhaseRunner(phase, f"{leg.prefix}{prefix}phase", self.context)
+            for prefix, phase in leg.phases.items()
+        }
         self.drivers = list(dict.fromkeys(runner.driver for runner in self.phases.values()))
-        self.updates = [
-            Captured(partial(self._update, update), f"{leg.prefix}update {i + 1}", failures, self.device.type == "cuda")
-            for i, update in enumerate(stage.updates)
-        ]
+        graphs = self.device.type == "cuda"
+        self.updates = {
+            update: Captured(partial(self._update, update), f"{leg.prefix}update {number}", tiers.failures, graphs)
+            for number, update in enumerate(stage.updates, 1)
+        }
         self.needs_tensors = bool(stage.updates) or any(runner.takes_step for runner in self.phases.values())
         self.needs_step = self.needs_tensors or any(callable(driver.schedule) for driver in self.drivers)
-        self._told: tuple[int, int] | None = None
-        if not eager:
+        self.told: tuple[int, ...] = ()
+        if not tiers.eager:
             keep_in_place([entry for entry in stage.state.values() if isinstance(entry, Tensor)])
+        if (size := memory.sizes.get(leg.prefix)) and size < leg.feed.largest:
+            leg.feed.limit(size)
+            self.context.split_unasked = not leg.settings.micro_batch
+            self.journal.info(f"Passes take at most {size} samples, as larger ones ran out of memory ({memory.path}).")
 
     def take(self, pieces: Sequence[Piece], index: int, meter: Meter) -> None:
         if self.needs_step:
             self._follow_schedules(index)
-        if self.device.type == "cuda" and not self.eager:
+        if self.device.type == "cuda" and not self.tiers.eager:
             torch.compiler.cudagraph_mark_step_begin()
 
-        reports = {}
+        means: dict[str, Tensor] = {}
         for prefix, runner in self.phases.items():
             if index % runner.every == 0:
-                reports[prefix] = report = runner.run(pieces, index)
-                meter.add(prefix, index, report.names, report.row, runner.driver.rates())
-
+                report, pieces = self._run(runner, pieces, index)
+                meter.add(prefix, index, report, runner.driver.rates())
+                means |= {prefix + name: mean for name, mean in report.means.items()}
         if self.updates:
-            means = {prefix + name: mean for prefix, report in reports.items() for name, mean in report.means.items()}
-            before = self.context.buffers.snapshot()
-            seed_all(mix(self.key, 2 * index + 1), self.device)
-            for update, captured in zip(self.leg.stage.updates, self.updates, strict=True):
-                if index % update.every == 0 and (self.eager or captured(tuple(means), means) is None):
-                    self._update(update, means)
-            for report in reports.values() if before else ():  # the means of a skipped phase are not finite
-                self.context.buffers.restore(before, unless=report.ok)
-
+            self._run_updates(means, index)
         for driver in self.drivers:
             if driver.is_scheduler:
                 driver.after_step(self.leg.epochs_at(index + 1) - self.leg.epochs_at(index))
-        if not self.eager and (news := (len(self.context.failures), len(meter.prefixes))) != self._told:
-            self._told = news
-            self._tell_tiers(meter.prefixes)
+        if not self.tiers.eager:
+            self._tell_tiers(meter)
 
     def _follow_schedules(self, index: int) -> None:
         step = self.leg.step_at(index)
@@ -89,57 +84,74 @@ class Stepper:
             for name, value in step.values.items():
                 self.step.values[name].fill_(value)
 
+    def _run(self, runner: PhaseRunner, pieces: Sequence[Piece], index: int) -> tuple[Report, Sequence[Piece]]:
+        """Run a phase on the same batch, in ever smaller pieces, until it fits."""
+        feed, shrunk = self.leg.feed, False
+        if len(pieces) != feed.count and not feed.place.in_step:  # read ahead, before memory last ran out
+            pieces = feed.recut(pieces)
+        while True:
+            try:
+                report = runner.run(pieces, index)
+                break
+            except TooLarge as error:
+                cause = str(error)
+            shrink(feed, cause)
+            pieces, shrunk = feed.recut(pieces), True
+            self.context.split_unasked = not self.leg.settings.micro_batch
+            self.tiers.resized(self.leg.prefix, feed, pieces)
+        if shrunk:
+            self.memory.record(self.leg.prefix, feed.largest)
+            self.journal.warn(
+                f"Out of memory in step {index + 1} ({cause}). The same batch was taken in pieces of at most "
+                f"{feed.largest} samples, as all will be from here on."
+            )
+        return report, pieces
+
+    def _run_updates(self, means: dict[str, Tensor], index: int) -> None:
+        # A mean that is not finite would stay in a running statistic for good.
+        before = self.context.buffers.snapshot() if self.context.wants_means else []
+        seed_all(mix(self.key, index), self.device)
+        for update, captured in self.updates.items():
+            if index % update.every == 0:
+                given = {} if isinstance(update.change, Average) else means
+                if self.tiers.eager or not captured(tuple(given), given):
+                    self._update(update, given)
+        restore_where_not_finite(before)
+
     def _update(self, update: Update, means: dict[str, Tensor]) -> bool:
         with torch.no_grad():
             update.change(self.context.state, means, self.step)
         return True
 
-    def choose_layouts(self, batches: Iterator[list[Piece]]) -> Iterator[list[Piece]]:
-        """Compile for the shapes of the stage's first batch, unless the next ones show that shapes vary."""
-        if not self.eager and self.layouts is None:
-            look_ahead = all(source.random_access for source in self.leg.feed.sources.values())
-            first = list(itertools.islice(batches, 3 if look_ahead else 1))
-            seen = [[_digest(layout(piece.batch)) for piece in pieces] for pieces in first]
-            self.layouts = seen[0] if all(layouts == seen[0] for layouts in seen) else []
-            batches = itertools.chain(first, batches)
-        if not self.eager and not self.layouts:
-            self.eager = "batches differ in shape or hold Python values; pad them to one size to have them compiled"
-        self.journal.info(f"Steps run eagerly: {self.eager}." if self.eager else "Compiling the step.")
-        return batches
-
-    def _compiles(self, shape: Hashable) -> bool:
-        if self.eager:
-            return False
-        if _digest(shape) in (self.layouts or ()):
-            return True
-        self.journal.once("A batch that differs in shape from the first runs eagerly.")
-        return False
-
-    def _tell_tiers(self, prefixes: Any) -> None:
+    def _tell_tiers(self, meter: Meter) -> None:
+        if (news := (len(self.tiers.failures), len(meter.trained), self.leg.feed.count)) == self.told:
+            return
+        self.told = news
         for prefix, runner in self.phases.items():
-            if runner.whole.programs or runner.forward.programs or runner.forward.failure or runner.whole.failure:
-                subject = f"Phase {prefix.rstrip('/')}" if prefix else "The step"
-                self.journal.once(f"{subject} {runner.tier()}.")
-        for captured in self.updates:
+            if tier := runner.tier():
+                self.journal.once(f"Phase {prefix.rstrip('/')} {tier}." if prefix else f"The step {tier}.")
+        for captured in self.updates.values():
             if captured.failure:
                 self.journal.once(f"{captured.name.capitalize()} runs eagerly: {captured.failure}.")
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "layouts": self.layouts,
             "scalers": {prefix: vars(runner.scaler) for prefix, runner in self.phases.items() if runner.scaler},
+            # Their order fixes where each number lies in a message, and so in which order processes add it up.
+            "terms": {prefix: runner.peers.known for prefix, runner in self.phases.items() if runner.peers},
             "sources": {name: source.state_dict() for name, source in self.leg.feed.sources.items()},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.layouts = state["layouts"]
-        for prefix, runner in self.phases.items():
-            for name, value in state["scalers"].get(prefix, {}).items() if runner.scaler else ():
-                getattr(runner.scaler, name).copy_(value)
+    def load_state_dict(self, state: dict[str, Any], saved_in: Leg) -> None:
+        """From an earlier stage, only the positions of the streams that go on are taken over."""
         for name, source in self.leg.feed.sources.items():
-            source.load_state_dict(state["sources"][name])
-
-
-@lru_cache(maxsize=256)
-def _digest(shape: Hashable) -> str:
-    return hashlib.blake2b(repr(shape).encode(), digest_size=8).hexdigest()
+            if name in saved_in.feed.sources and saved_in.feed.sources[name].stream.dataset is source.stream.dataset:
+                source.load_state_dict(state["sources"][name])
+        if saved_in is not self.leg:
+            return
+        for prefix, runner in self.phases.items():
+            for name, value in state["scalers"].get(prefix, {}).items():
+                if runner.scaler:
+                    getattr(runner.scaler, name).copy_(value)
+            if runner.peers:
+                runner.peers.known = state["terms"].get(prefix, {})

@@ -1,7 +1,7 @@
 """From whatever a loss returns to named terms, and from terms to the number that is differentiated."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +56,7 @@ def as_terms(result: Any, device: torch.device) -> Terms:
 def _scalar(name: str, value: Any, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
         if value.numel() == 1:
-            return value.reshape(())
+            return value.reshape(()).to(device)
         raise OnwardError(f"The term {name!r} has shape {tuple(value.shape)}. Wrap it in onward.Mean to average it.")
     if hasattr(value, "__float__"):
         return torch.full((), float(value), device=device)
@@ -66,11 +66,13 @@ def _scalar(name: str, value: Any, device: torch.device) -> Tensor:
 
 
 def with_share(terms: Terms, share: float) -> Terms:
-    """A plain scalar tells no count, so it is weighted by its piece's share of the batch."""
-    return {
-        name: Term(term.total if share == 1 else term.total * share, share, term.weight) if term.count is None else term
-        for name, term in terms.items()
-    }
+    """A plain scalar tells no count, so it is weighted by its piece's share of the batch. A share of 0 voids all."""
+    shared = {}
+    for name, (total, count, weight) in terms.items():
+        if count is None or not share:
+            total, count = total if share == 1 else total * share, share
+        shared[name] = Term(total, count, weight)
+    return shared
 
 
 def added(sums: Terms, terms: Terms) -> Terms:
@@ -85,12 +87,17 @@ def added(sums: Terms, terms: Terms) -> Terms:
     return result
 
 
+def total_name(names: Collection[str], trained: Collection[str]) -> str:
+    """What the weighted sum is called in the log."""
+    return "total" if "loss" in names and list(trained) != ["loss"] else "loss"
+
+
 def objective(terms: Terms, counts: Mapping[str, Any] | None = None) -> Tensor | None:
     """The weighted sum of the trained terms, each divided by its own count or by the given one."""
     loss = None
     for name, (total, count, weight) in terms.items():
         if weight is not None:
-            mean = divide(total, count if counts is None else counts[name])  # type: ignore[arg-type]
+            mean = divide(total, count if counts is None else counts.get(name, 1))  # type: ignore[arg-type]
             mean = mean if isinstance(weight, float) and weight == 1 else mean * weight
             loss = mean if loss is None else loss + mean
     return loss

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import OneCycleLR
 
-from onward.data.feed import Feed, open_in_order, open_source
+from onward.cluster.world import World
+from onward.data.feed import Feed, Place, open_in_order, open_source
 from onward.data.seeding import key_for, mix, seed_all
 from onward.engine.driver import Driver
 from onward.engine.hardware import Hardware
@@ -33,12 +35,17 @@ class Leg:
     positions: dict[str, int]
     start: int
     stop: int
+    planned: int  # the steps that `fraction` is a part of: more than are taken, if the run ends before later stages
     samples_before: int
     settings: Settings
 
     def positions_at(self, index: int) -> dict[str, int]:
         sources = self.feed.sources.items()
         return {name: self.positions[name] + (index - self.start) * source.batch_size for name, source in sources}
+
+    def name_samples(self, index: int) -> str:
+        positions = self.positions_at(index)
+        return " and ".join(source.name_samples(positions[name]) for name, source in self.feed.sources.items())
 
     def samples_at(self, index: int) -> int:
         return self.samples_before + (index - self.start) * self.feed.first.batch_size
@@ -49,7 +56,7 @@ class Leg:
 
     def step_at(self, index: int) -> Step[float]:
         """The step with its schedule values. The generators are seeded, so a schedule may draw from them."""
-        fraction = (index - self.start) / (self.stop - self.start)
+        fraction = (index - self.start) / self.planned
         step: Step[float] = Step(index, self.samples_at(index), fraction, self.feed.first.batch_size)
         seed_all(mix(key_for(self.settings.seed, "schedules"), index))
         for name, schedule in self.stage.schedules.items():
@@ -78,9 +85,10 @@ class Leg:
 class Timeline:
     """Everything about a run that is known before it starts. Whatever cannot work is refused here."""
 
-    def __init__(self, stages: Stage | Sequence[Stage], settings: Settings, hardware: Hardware) -> None:
+    def __init__(self, stages: Stage | Sequence[Stage], settings: Settings, hardware: Hardware, world: World) -> None:
         stages = stages if isinstance(stages, Sequence) else [stages]
         self.settings, self.hardware = settings, hardware
+        self.place = Place(world.rank, world.size, in_step=settings.shard and world.size > 1)
         self.legs: list[Leg] = []
         self.drivers: dict[str, Driver] = {}
         if not stages or not all(isinstance(stage, Stage) for stage in stages):
@@ -100,6 +108,12 @@ class Timeline:
         """The stage that took the given step."""
         return next((leg for leg in self.legs if done <= leg.stop), self.legs[-1])
 
+    def seen_by(self, driver: Driver, done: int) -> tuple[int, int]:
+        """How many steps and epochs an optimizer has been through when the run stands at `done`."""
+        legs = [leg for leg in self.legs if leg.start < done and driver in map(self.driver, leg.stage.phases)]
+        steps = sum(min(leg.stop, done) - leg.start for leg in legs)
+        return steps, sum(leg.epochs_at(min(leg.stop, done)) - leg.epochs_at(leg.start) for leg in legs)
+
     def _add(self, stage: Stage, prefix: str, last: bool) -> bool:
         """Append a stage, and say whether the run goes on after it."""
         settings, device, workers = self.settings, self.hardware.device, self.hardware.workers
@@ -107,13 +121,14 @@ class Timeline:
             name: open_source(stream, name, settings.batch_size, settings.seed, device)
             for name, stream in stage.streams.items()
         }
-        feed = Feed(sources, stage.streams is stage.data, settings.micro_batch, workers)
+        feed = Feed(sources, stage.streams is stage.data, self.place, workers, settings.timeout)
+        if settings.micro_batch:
+            feed.require(settings.micro_batch)
         evals = {}
         for evaluation in stage.evals:
-            size = min(settings.micro_batch or feed.first.batch_size, feed.first.batch_size)
-            size = max(1, size // evaluation.data.group) * evaluation.data.group
+            size = max(1, feed.largest // evaluation.data.group) * evaluation.data.group
             source = open_in_order(evaluation.data, evaluation.name, size, settings.seed, device)
-            evals[evaluation] = Feed({evaluation.name: source}, False, None, workers)
+            evals[evaluation] = Feed({evaluation.name: source}, False, Place(), workers, settings.timeout)
 
         positions = dict.fromkeys(sources, 0)
         for earlier in self.legs:
@@ -121,12 +136,11 @@ class Timeline:
         start = self.legs[-1].stop if self.legs else 0
         samples = self.legs[-1].samples_at(start) if self.legs else 0
         own, left = _steps(stage, feed, 0, 0), _steps(settings, feed, start, samples)
-        length = (left or own) if last else own and min(own, left or own)
-        if not length:
+        planned = left if last and left else own
+        if not planned:
             raise OnwardError(f"{prefix.rstrip('/') or 'The run'} has no length. Set steps, samples or epochs.")
-        leg = Leg(
-            stage, prefix, feed, _by_prefix(stage.phases), evals, positions, start, start + length, samples, settings
-        )
+        length, phases = min(planned, left or planned), _by_prefix(stage.phases)
+        leg = Leg(stage, prefix, feed, phases, evals, positions, start, start + length, planned, samples, settings)
         self.legs.append(leg)
         self._add_drivers(leg)
         self._check(leg)
@@ -148,6 +162,18 @@ class Timeline:
         by_epoch = "epoch" in map(leg.interval, leg.evals) or any(driver.per_epoch for driver in drivers)
         if by_epoch and not leg.feed.first.size:
             raise OnwardError(f"The stream {leg.feed.first.name!r} has no length, so no epochs. Count in steps.")
+        if self.settings.sync_every and (leg.feed.active < self.place.size or not _always_full(leg.feed)):
+            raise OnwardError(
+                f"sync_every needs samples for each of the {self.place.size} processes in every step. "
+                "Raise batch_size, and give any DataLoader drop_last=True."
+            )
+        for driver in (
+            driver for driver in drivers if isinstance(driver.schedule, OneCycleLR) and not driver.per_epoch
+        ):
+            if driver.schedule.total_steps < (steps := self.seen_by(driver, leg.stop)[0]):
+                raise OnwardError(
+                    f"OneCycleLR ends after {driver.schedule.total_steps} steps. Give it total_steps={steps}."
+                )
         judges = [evaluation for evaluation in leg.evals if evaluation.best]
         if len(judges) > 1:
             raise OnwardError("Only one eval of a stage can name the best checkpoint. Leave best out of the others.")
@@ -158,6 +184,10 @@ class Timeline:
                 raise OnwardError(
                     f"ReduceLROnPlateau has mode={driver.schedule.mode!r}, but best={judges[0].best!r}. Change one."
                 )
+
+
+def _always_full(feed: Feed) -> bool:
+    return all(getattr(source.stream.dataset, "drop_last", True) for source in feed.sources.values())
 
 
 def _steps(owner: Stage | Settings, feed: Feed, steps_done: int, samples_done: int) -> int | None:

@@ -3,11 +3,12 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -29,14 +30,26 @@ class Part(NamedTuple):
     tensors: dict[str, Tensor]
 
 
-def write_checkpoint(directory: Path, meta: str, parts: Mapping[str, Part]) -> None:
-    directory.mkdir(parents=True)
-    (directory / "meta.json").write_text(meta, encoding="utf-8")
+def file_of(part: str, rank: int) -> str:
+    return f"{part}-{rank}.safetensors" if rank else f"{part}.safetensors"
+
+
+def write_parts(directory: Path, parts: Mapping[str, Part], rank: int) -> dict[str, str]:
+    """Write one process's files, and return their sums."""
+    sums = {}
     for name, part in parts.items():
-        save_file(part.tensors, directory / f"{name}.safetensors", {"tree": json.dumps(part.tree)})
-    files = sorted(directory.iterdir())
-    (directory / SUMS).write_text("".join(f"{digest(file)}  {file.name}\n" for file in files), encoding="utf-8")
-    for path in (*files, directory / SUMS, directory):
+        path = directory / file_of(name, rank)
+        save_file(part.tensors, path, {"tree": json.dumps(part.tree)})
+        sync(path)
+        sums[path.name] = digest(path)
+    return sums
+
+
+def seal(directory: Path, meta: str, sums: Mapping[str, str]) -> None:
+    (directory / "meta.json").write_text(meta, encoding="utf-8")
+    sums = {"meta.json": digest(directory / "meta.json"), **sums}
+    (directory / SUMS).write_text("".join(f"{value}  {name}\n" for name, value in sums.items()), encoding="utf-8")
+    for path in (directory / "meta.json", directory / SUMS, directory):
         sync(path)
 
 
@@ -45,11 +58,33 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+class Stored:
+    """A tensor that is still on disk, in one file or with its rows spread over several. Indexing reads rows."""
+
+    def __init__(self, files: Sequence[Any], key: str, shape: Sequence[int] | None) -> None:
+        self.files, self.key = files, key
+        self.shape = tuple(files[0].get_slice(key).get_shape() if shape is None else shape)
+
+    def __getitem__(self, rows: slice | tuple[()]) -> Tensor:
+        # Always a copy, since kernels may round differently on memory that is not aligned as fresh tensors are.
+        if not isinstance(rows, slice) or not self.shape:
+            return self.files[0].get_tensor(self.key).clone()
+        start, stop, _ = rows.indices(self.shape[0])
+        parts: list[Tensor] = []
+        for file in self.files:
+            held = file.get_slice(self.key).get_shape()[0]
+            if not parts or (start < held and stop > 0):
+                parts.append(file.get_tensor(self.key)[max(start, 0) : max(stop, 0)])  # mapped, so not yet read
+            start, stop = start - held, stop - held
+        return torch.cat(parts)
+
+
 class Checkpoint:
     """Reads a checkpoint. Each file is checked against its sum before anything in it is believed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.sound: set[str] = set()
 
     @cached_property
     def meta(self) -> dict[str, Any]:
@@ -58,19 +93,35 @@ class Checkpoint:
             raise OnwardError(f"{self.path} has format {meta['format']}, from a later release. Upgrade Onward.")
         return meta
 
-    def read(self, part: str) -> Any:
-        with safe_open(self.verified(f"{part}.safetensors"), "pt") as file:
-            # Cloned, since kernels may round differently on memory that is not aligned as fresh tensors are.
-            return unpack(json.loads(file.metadata()["tree"]), lambda key: file.get_tensor(key).clone())
+    def files(self, *parts: str) -> list[str]:
+        return [file_of(part, rank) for part in parts for rank in range(self.meta["writers"])]
+
+    def read(self, part: str, rank: int = 0, later: Callable[[str], bool] = lambda _: False) -> Any:
+        """A part as the given process saved it. Tensors whose path is wanted `later` come back as `Stored`."""
+
+        @cache
+        def opened(rank: int) -> Any:
+            return safe_open(self.verified(file_of(part, rank)), "pt")
+
+        def fetch(key: str, shape: list[int] | None) -> Any:
+            ranks = [rank] if shape is None else range(self.meta["writers"])
+            stored = Stored([opened(rank) for rank in ranks], key, shape)
+            return stored if later(key) else stored[:]
+
+        return unpack(json.loads(opened(rank).metadata()["tree"]), fetch)
 
     def verified(self, name: str) -> Path:
-        try:
-            if f"{digest(self.path / name)}  {name}".encode() in (self.path / SUMS).read_bytes().splitlines():
-                return self.path / name
-            problem = f"{name} does not match its checksum"
-        except FileNotFoundError as error:
-            problem = f"{Path(error.filename).name} is missing"
-        raise Damaged(f"The checkpoint {self.path} is damaged: {problem}.")
+        if name not in self.sound:
+            try:
+                lines = (self.path / SUMS).read_bytes().splitlines()
+                if f"{digest(self.path / name)}  {name}".encode() not in lines:
+                    raise Damaged(f"The checkpoint {self.path} is damaged: {name} does not match its checksum.")
+            except FileNotFoundError as error:
+                raise Damaged(
+                    f"The checkpoint {self.path} is damaged: {Path(error.filename).name} is missing."
+                ) from None
+            self.sound.add(name)
+        return self.path / name
 
 
 def checkpoints_in(run: Path) -> dict[int, Checkpoint]:

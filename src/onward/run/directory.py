@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,9 @@ _OWN_NAMES = ("config.yaml", "environment.json", "log.txt", "metrics.jsonl", "ch
 
 
 @contextlib.contextmanager
-def claimed(out: Path | None, name: str, experiment: Mapping[str, Any], same: Callable[[Any], bool]) -> Iterator[Path]:
+def claimed(
+    out: Path | None, name: str, experiment: Mapping[str, Any], same: Callable[[Path, Any], bool]
+) -> Iterator[Path]:
     """Hold `out`, or else the earlier run under `runs/` that is the `same` experiment, or else a new numbered one."""
     try:
         path = out or _find(name, experiment, same)
@@ -48,13 +51,13 @@ def claimed(out: Path | None, name: str, experiment: Mapping[str, Any], same: Ca
         lock.release()
 
 
-def _find(name: str, experiment: Mapping[str, Any], same: Callable[[Any], bool]) -> Path:
+def _find(name: str, experiment: Mapping[str, Any], same: Callable[[Path, Any], bool]) -> Path:
     RUNS.mkdir(exist_ok=True)
     with FileLock(RUNS / ".lock"):
         numbered = sorted((int(m[1]), path) for path in RUNS.iterdir() if (m := re.match(r"(\d+)-", path.name)))
         for _, path in reversed(numbered):
             with contextlib.suppress(OSError, ValueError):
-                if same(json.loads((path / MARKER).read_text(encoding="utf-8"))):
+                if same(path, json.loads((path / MARKER).read_text(encoding="utf-8"))):
                     return path
         path = RUNS / f"{numbered[-1][0] + 1 if numbered else 1:03d}-{file_name(name)}"
         path.mkdir()
@@ -62,8 +65,23 @@ def _find(name: str, experiment: Mapping[str, Any], same: Callable[[Any], bool])
         return path
 
 
-def write_records(path: Path, config: Mapping[str, Any], experiment: Mapping[str, Any], device: str) -> None:
+def write_records(
+    path: Path, config: Mapping[str, Any], experiment: Mapping[str, Any], device: str, fresh: bool
+) -> None:
     """Record the settings of this start, and add its code and versions to those of earlier ones."""
+    metrics = path / "metrics.jsonl"
+    with contextlib.suppress(OSError, ValueError):  # a full disk is reported when a checkpoint does not fit
+        if (
+            fresh
+            and metrics.exists()
+            and metrics.stat().st_size
+            and json.loads((path / MARKER).read_text(encoding="utf-8")) != experiment
+        ):
+            metrics.rename(path / f"metrics-before-{datetime.now():%Y%m%d-%H%M%S}.jsonl")  # of another experiment
+        _write_records(path, config, experiment, device)
+
+
+def _write_records(path: Path, config: Mapping[str, Any], experiment: Mapping[str, Any], device: str) -> None:
     text = io.StringIO()
     YAML().dump(dict(config), text)
     write_text(path / "config.yaml", text.getvalue())

@@ -1,14 +1,12 @@
 """Fingerprints of the user's objects: models, data sets and functions, with the values that they read.
 
-A fingerprint must change when the experiment does, and stay the same on another machine. So it follows only what the
-user's code names, leaves out what that code itself changes, holds paths apart, and compares floating-point data within
-rounding. No sample is loaded, and strings are stored only as hashes.
+A fingerprint must change when the experiment does, and stay the same on another machine. So it follows what the user's
+code names, leaves out what that code itself changes, and holds paths apart. No sample is loaded.
 """
 
 import contextlib
 import enum
 import functools
-import hashlib
 import inspect
 import math
 import os
@@ -24,60 +22,53 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from onward import keyed
-from onward.run import source_code
-
-PLACE = "@path"  # the ending of a key that says where files lie, not what they hold
+from onward.run.likeness import Trace
+from onward.run.source_code import ONWARD, is_users, read
 
 _MAX_DEPTH, _MAX_OBJECTS, _MAX_ITEMS, _MAX_ELEMENTS = 12, 200_000, 1024, 2**24
 _DEVICE = re.compile(r"(cpu|mps|cuda)(:\d+)?")
+_NAMES_A_PATH = re.compile(r"root|path|dir|folder|file|data", re.IGNORECASE)
 _HARDWARE_ARGUMENTS = {"num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "timeout", "download"}
+_ENTRY_POINTS = {"forward", "__call__", "__getitem__", "__len__", "__iter__"}
+_MODULE_INTERNALS = set(vars(nn.Module()))
+_SIMPLE = (bool, int, float, str, type(None))
 
 
-def fingerprint(key: str, thing: Any, known: Iterable[Any] = ()) -> dict[str, Any]:
-    """A value for `key`, and one for `key.name` for each name that `thing` reads. `known` objects are left out."""
-    walk = _Walk(key, known)
+def fingerprint(
+    key: str, thing: Any, known: Iterable[Any] = (), names: set[str] | None = None, saved: bool = False
+) -> dict[str, Any]:
+    """A value for `key`, and one for `key.name` for each name that `thing` reads.
+
+    Args:
+        known: Objects that are described elsewhere.
+        names: The attributes that count. Those that the code met on the way names are added to it.
+        saved: Whether `thing` is checkpointed, so that the values of its weights are state and not settings.
+    """
+    walk = _Walk(key, known, set() if names is None else names, saved)
     walk.visit(thing, key, 0)
-    return {name: part.value() for name, part in walk.parts.items()}
+    return {name: trace.value() for name, trace in walk.traces.items()}
 
 
-def alike(old: Any, new: Any) -> bool:
-    if isinstance(old, dict) and isinstance(new, dict) and "probe" in old and "probe" in new:
-        return old["hash"] == new["hash"] and abs(old["probe"] - new["probe"]) <= 1e-5 * max(old["norm"], new["norm"])
-    return old == new
-
-
-class _Part:
-    def __init__(self) -> None:
-        self.tokens: list[Any] = []
-        self.probe = self.square = 0.0
-
-    def add_floats(self, values: Tensor) -> None:
-        """A fixed random projection, which rounding barely moves but any real change does."""
-        rows = nn.functional.pad(values.nan_to_num(0, 0, 0), (0, -len(values) % 1024)).view(-1, 1024)
-        weights = keyed.normal(torch.tensor([len(self.tokens)], device="cpu"), len(rows) + 1024)[0]
-        self.probe += float((rows @ weights[:1024]).double() @ weights[1024:].double())
-        self.square += float(torch.linalg.vector_norm(rows, dim=1).double().square().sum())
-
-    def value(self) -> Any:
-        if len(self.tokens) == 1 and isinstance(only := self.tokens[0], int | float | None) and only == only:
-            return only
-        value: dict[str, Any] = {"hash": hashlib.sha256(repr(self.tokens).encode()).hexdigest()[:16]}
-        if self.square and math.isfinite(self.square + self.probe):
-            value |= {"probe": self.probe, "norm": math.sqrt(self.square)}
-        return value
+def sketch(tensors: Sequence[Tensor]) -> Any:
+    """A fingerprint of the first values of each tensor."""
+    trace = Trace()
+    heads = [tensor.detach().flatten()[:1024].float().cpu() for tensor in tensors if not tensor.is_complex()]
+    trace.add_values(torch.cat([torch.zeros(1, device="cpu"), *heads]))
+    return trace.value()
 
 
 class _Walk:
-    def __init__(self, root: str, known: Iterable[Any]) -> None:
-        self.root = root
-        self.parts = {root: _Part()}
+    def __init__(self, root: str, known: Iterable[Any], names: set[str], saved: bool) -> None:
+        self.root, self.names, self.saved = root, names, saved
+        self.traces = {root: Trace()}
         self.seen = {id(thing): thing for thing in known}  # holds each object, so that its id is not used again
-        self.names: set[str] = set()
         self.written: set[str] = set()
 
+    def trace(self, key: str) -> Trace:
+        return self.traces.get(key) or self.traces.setdefault(key, Trace())
+
     def note(self, key: str, *tokens: Any) -> None:
-        self.parts.setdefault(key, _Part()).tokens.extend(tokens)
+        self.trace(key).tokens.extend(tokens)
 
     def visit(self, thing: Any, key: str, depth: int, listed: bool = False) -> None:
         if thing is None or isinstance(thing, bool | int | float | np.generic):
@@ -86,10 +77,12 @@ class _Walk:
             self.text(thing, key, listed)
         elif isinstance(thing, bytes | range | slice | enum.Enum | torch.dtype):
             self.note(key, repr(thing))
-        elif isinstance(thing, ModuleType | torch.device | Optimizer | torch.Generator):
+        elif isinstance(thing, torch.device | Optimizer | torch.Generator):
             pass
         elif isinstance(thing, tuple):  # whether two equal tuples are one object is up to the interpreter
             self.container(thing, key, depth, listed)
+        elif isinstance(thing, ModuleType):
+            self.package(thing, key, depth)
         elif id(thing) not in self.seen and depth < _MAX_DEPTH and len(self.seen) < _MAX_OBJECTS:
             self.seen[id(thing)] = thing
             if isinstance(thing, Tensor | np.ndarray):
@@ -100,49 +93,55 @@ class _Walk:
                 self.function(thing, key, depth)
             elif isinstance(thing, type) or inspect.isroutine(thing):
                 self.note(key, thing.__name__)
-                self.methods(thing, key, depth, every=True)
-            elif hasattr(thing, "to_numpy") and hasattr(thing, "iloc"):
+                self.methods(thing, key, depth, {"__init__", "backward", *_ENTRY_POINTS})
+            elif hasattr(type(thing), "to_numpy") and hasattr(type(thing), "iloc"):
                 self.visit(thing.iloc[_spread(len(thing))].to_numpy().tolist(), key, depth + 1)
+            elif isinstance(thing, nn.Module):
+                self.module(thing, key, depth)
             else:
                 self.instance(thing, key, depth)
 
     def named(self, name: str, thing: Any, key: str, depth: int) -> None:
         """What the root reads gets a key of its own, so that a refusal can name it."""
-        if name not in self.written:
-            plain = not (callable(thing) or isinstance(thing, Dataset)) and depth < 3 and key == self.root
-            self.visit(thing, f"{key}.{name}" if plain else key, depth + 1)
+        if isinstance(thing, str) and _NAMES_A_PATH.search(name) and thing and os.path.exists(thing):  # noqa: PTH110
+            thing = Path(thing)
+        own_key = key == self.root and depth < 3 and not (callable(thing) or isinstance(thing, Dataset | ModuleType))
+        self.visit(thing, f"{key}.{name}" if own_key else key, depth + 1)
+
+    def attributes(self, owner: Mapping[str, Any], wanted: Iterable[str], key: str, depth: int) -> None:
+        # Functions first: they add to the names by which settings objects are read.
+        for name in sorted(owner.keys() & wanted, key=lambda name: (not callable(owner[name]), name)):
+            if f".{name}" not in self.written and name not in _HARDWARE_ARGUMENTS:
+                self.named(name, owner[name], key, depth)
 
     def text(self, text: str | PurePath, key: str, listed: bool) -> None:
         if isinstance(text, str) and not _is_path(text):
-            self.note(key, *[] if _DEVICE.fullmatch(text) else [text])
+            if not _DEVICE.fullmatch(text):
+                self.note(key, text)
         elif listed:  # one of many files: the data, wherever it is mounted
-            self.note(key, Path(text).name, Path(text).stat().st_size if Path(text).is_file() else None)
+            self.note(key, Path(text).name, os.path.isfile(text) and Path(text).stat().st_size)  # noqa: PTH113
         else:
-            self.note(key + PLACE, str(text))
+            self.trace(key).paths.append(Path(text))
 
-    def array(self, array: Any, key: str, depth: int) -> None:
+    def array(self, array: Any, key: str, depth: int, most: int = _MAX_ELEMENTS) -> None:
         self.note(key, tuple(array.shape), str(array.dtype))
-        if isinstance(array, nn.Parameter) or getattr(array, "layout", torch.strided) != torch.strided:
+        if getattr(array, "layout", torch.strided) != torch.strided or getattr(array, "is_meta", False):
             return
-        if (count := math.prod(array.shape)) > _MAX_ELEMENTS:
-            array = array[_spread(len(array), min(_MAX_ITEMS, max(1, _MAX_ELEMENTS * len(array) // count)))]
-        if isinstance(array, np.ndarray):
-            if array.dtype.kind not in "biuf":
-                self.container(array.ravel()[_spread(array.size)].tolist(), key, depth, listed=True)
-                return
-            array = torch.from_numpy(np.array(array, array.dtype.newbyteorder("=")))
-        values = array.detach().cpu().contiguous().view(-1)
-        if values.is_floating_point():
-            self.parts[key].add_floats(values.float())
-        elif len(values):
-            self.note(key, hashlib.sha256(values.view(torch.uint8).numpy()).hexdigest())
+        if (count := math.prod(array.shape)) > most:
+            array = array[_spread(len(array), min(_MAX_ITEMS, max(1, most * len(array) // count)))]
+        if isinstance(array, np.ndarray) and array.dtype.kind not in "biuf":
+            self.container(array.ravel()[_spread(array.size)].tolist(), key, depth, listed=True)
+        elif isinstance(array, np.ndarray):
+            self.trace(key).add_values(torch.from_numpy(np.array(array, array.dtype.newbyteorder("="))))
+        else:
+            self.trace(key).add_values(array)
 
     def container(self, items: Any, key: str, depth: int, listed: bool) -> None:
         if isinstance(items, Mapping):
-            # Of a dict of settings, only the entries that the code names matter.
-            if wanted := [name for name in items if isinstance(name, str) and name in self.names]:
-                for name in wanted:
-                    self.named(name, items[name], key, depth)
+            # Of a dict of settings, only the entries that the code names matter. Columns of data always do.
+            if any(isinstance(name, str) and name in self.names for name in items):
+                columns = {name for name, value in items.items() if isinstance(name, str) and _is_column(value)}
+                self.attributes(items, self.names | columns, key, depth)
                 return
             items = tuple(items.items())
         elif isinstance(items, set | frozenset):
@@ -154,99 +153,115 @@ class _Walk:
         for index in _spread(len(items)) if depth < _MAX_DEPTH else ():
             self.visit(items[index], key, depth + 1, listed or isinstance(items, list))
 
+    def package(self, module: ModuleType, key: str, depth: int) -> None:
+        """As in `losses.focal(...)`. Each function that reaches the module may name other parts of it."""
+        if depth < _MAX_DEPTH and is_users(module):
+            for name in sorted(self.names & vars(module).keys()):
+                if f"{module.__name__}.{name}" not in self.written:
+                    self.written.add(f"{module.__name__}.{name}")
+                    self.attributes(vars(module), [name], key, depth)
+
     def function(self, function: Any, key: str, depth: int) -> None:
         if isinstance(function, functools.partial):
             self.visit(function.func, key, depth)
             self.visit(function.args, key, depth + 1)
-            for name, value in function.keywords.items():
-                self.named(name, value, key, depth)
+            self.attributes(function.keywords, function.keywords, key, depth)
         elif isinstance(function, MethodType):
             self.visit(function.__func__, key, depth)
-            if isinstance(function.__func__, FunctionType) and source_code.is_users(function.__func__.__code__):
+            if isinstance(function.__func__, FunctionType) and is_users(function.__func__.__code__):
                 self.visit(function.__self__, key, depth)
-        elif source_code.is_users(code := function.__code__):
-            reading = source_code.read(code)
+        elif is_users(code := function.__code__):
+            reading = read(code)
             self.note(key, reading.text)
             self.names |= reading.names
-            self.written |= reading.written
+            self.written |= reading.written if code.co_name != "__init__" else set()
             variables = {name: function.__globals__[name] for name in reading.names if name in function.__globals__}
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 with contextlib.suppress(ValueError):  # not yet assigned
                     variables[name] = cell.cell_contents
             parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
             variables |= {p.name: p.default for p in parameters if p.default is not p.empty}
-            # Functions first: they add to the names by which settings objects are read.
-            for name in sorted(variables.keys() - {"__class__"}, key=lambda n: (not callable(variables[n]), n)):
-                self.named(name, variables[name], key, depth)
+            self.attributes(variables, variables.keys() - self.written - {"__class__"}, key, depth)
         elif hasattr(function, "__wrapped__"):
             self.visit(function.__wrapped__, key, depth)
-        elif not code.co_filename.startswith(source_code.ONWARD):  # a recipe is known by its settings instead
+        elif not code.co_filename.startswith(ONWARD):  # a recipe is known by its settings instead
             self.note(key, function.__name__)
 
-    def methods(self, kind: Any, key: str, depth: int, every: bool) -> None:
-        """The user's methods of a class: all but the constructor, or those that the code seen so far names."""
-        own = [vars(base) for base in getattr(kind, "__mro__", ()) if source_code.is_users(base)]
-        pending = [(name, getattr(v, "fget", getattr(v, "__func__", v))) for body in own for name, v in body.items()]
-        while due := [
-            entry
-            for entry in pending
-            if entry[0] in self.names or (every and entry[0] != "__init__" and isinstance(entry[1], FunctionType))
-        ]:
+    def methods(self, kind: Any, key: str, depth: int, entries: set[str]) -> None:
+        """The user's members of a class that can be reached: from `entries`, by name, or as a library's overrides."""
+        bases = getattr(kind, "__mro__", ())
+        inherited: set[str] = set()
+        if nn.Module in bases or Dataset in bases:
+            inherited = {name for base in _library_bases(kind) for name in vars(base) if not name.startswith("__")}
+        pending = [
+            (name, getattr(member, "fget", getattr(member, "__func__", member)))
+            for base in filter(is_users, bases)
+            for name, member in vars(base).items()
+        ]
+        while due := [entry for entry in pending if entry[0] in self.names | entries | inherited]:
             pending = [entry for entry in pending if all(entry is not other for other in due)]
             for name, member in due:
-                self.named(name, member, key, depth)
+                self.attributes({name: member}, [name], key, depth)
 
     def instance(self, thing: Any, key: str, depth: int) -> None:
         kind: type = type(thing)
-        attributes = getattr(thing, "__dict__", {})
-        thing_is_module = isinstance(thing, nn.Module)
-        if thing_is_module and hasattr(thing, "_orig_mod"):
-            self.visit(thing._orig_mod, key, depth)
-            return
-        wanted = set()
+        attributes, wanted = getattr(thing, "__dict__", {}), set()
         if kind.__module__.startswith("onward."):  # known by its settings, so that its code may change in a release
-            self.visit(attributes.get("__wrapped__"), key, depth)
+            if "__wrapped__" in attributes:
+                self.visit(attributes["__wrapped__"], key, depth)
         else:
             self.note(key, kind.__name__)
-            if source_code.is_users(kind):
-                self.names |= {"__call__", "__getitem__", "__len__", "__iter__"}
-                self.methods(kind, key, depth, every=thing_is_module)
-            wanted = self.names | _changed_arguments(thing, attributes)
-        if not thing_is_module and any("__getitem__" in vars(b) for b in _library_bases(kind) if b is not Dataset):
+            self.methods(kind, key, depth, _ENTRY_POINTS)
+            wanted = self.names | _library_settings(thing, attributes)
+        indexed = any("__getitem__" in vars(base) for base in _library_bases(kind) if base is not Dataset)
+        if indexed and not isinstance(thing, nn.Module):
             # A library's code is not read, so whatever looks like data counts. Hugging Face keeps a hash of its own.
             holders = (Tensor, np.ndarray, list, tuple, Dataset)
             wanted |= {"_fingerprint", *(name for name, value in attributes.items() if isinstance(value, holders))}
-        if thing_is_module:
-            wanted -= {"training", *vars(nn.Module())}
-            tensors = [*thing.named_parameters(recurse=False), *thing.named_buffers(recurse=False)]
-            saved = [
-                (n, tuple(t.shape), t.requires_grad) for n, t in tensors if n not in thing._non_persistent_buffers_set
-            ]
-            self.note(key, saved)
-            self.seen |= {id(tensor): tensor for _, tensor in tensors}
-        for name in sorted(wanted & attributes.keys() - _HARDWARE_ARGUMENTS):
-            self.named(name, attributes[name], key, depth)
-        for name, child in thing.named_children() if thing_is_module else ():
+        self.attributes(attributes, wanted - _MODULE_INTERNALS, key, depth)
+
+    def module(self, module: nn.Module, key: str, depth: int) -> None:
+        if "_orig_mod" in module._modules:
+            self.visit(module._orig_mod, key, depth)
+            return
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if name in module._non_persistent_buffers_set and type(module).__module__.startswith("onward."):
+                continue
+            self.note(key, name, tuple(tensor.shape), tensor.requires_grad)
+            # Class weights are settings, and so is whatever no checkpoint will overwrite, such as a teacher.
+            is_setting = isinstance(module, nn.modules.loss._Loss) and not tensor.requires_grad
+            fixed = is_setting or not self.saved or name in module._non_persistent_buffers_set
+            if fixed and id(tensor) not in self.seen and f".{name}" not in self.written:
+                self.array(tensor, key, depth, most=2**16)
+            self.seen[id(tensor)] = tensor
+            self.hooks(tensor._backward_hooks, key, depth)
+        self.note(f"{self.root}.training" if self.saved else key, module.training, "")
+        self.hooks({**module._forward_pre_hooks, **module._forward_hooks, **module._backward_hooks}, key, depth)
+        self.instance(module, key, depth)
+        for name, child in module.named_children():
             self.note(key, name)
             self.visit(child, key, max(depth, 3))
 
+    def hooks(self, hooks: Mapping[Any, Any] | None, key: str, depth: int) -> None:
+        for hook in (hooks or {}).values():
+            if isinstance(hook, FunctionType) and is_users(hook.__code__):
+                self.visit(hook, key, max(depth, 3))
 
-def _changed_arguments(thing: Any, attributes: Mapping[str, Any]) -> set[str]:
-    """The constructor arguments that a library's layer, transform or data set kept, where not the default."""
+
+def _library_settings(thing: Any, attributes: Mapping[str, Any]) -> set[str]:
+    """What a library's layer, transform or data set keeps of its constructor's arguments, where not the default."""
     if not (callable(thing) or isinstance(thing, Dataset | DataLoader | Sampler)):
         return set()
     defaults = _defaults(thing.__class__)
-    simple = bool | int | float | str | None
-    return {
-        name
-        for name, value in attributes.items()
-        if name in defaults and not (isinstance(value, simple) and value == defaults[name])
-    }
+    kept = {n for n, v in attributes.items() if n in defaults and not (isinstance(v, _SIMPLE) and v == defaults[n])}
+    if isinstance(thing, nn.Module) and "config" in defaults:  # they copy what they use of it to attributes
+        kept |= {name for name, value in attributes.items() if isinstance(value, int | float) and name[0] != "_"}
+    return kept
 
 
 @functools.cache
 def _library_bases(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if not source_code.is_users(base)]
+    return [base for base in kind.__mro__ if not is_users(base)]
 
 
 @functools.cache
@@ -254,6 +269,10 @@ def _defaults(kind: type) -> dict[str, Any]:
     constructors = [vars(base).get("__init__") for base in reversed(_library_bases(kind))]
     signatures = [inspect.signature(init) for init in constructors if isinstance(init, FunctionType)]
     return {name: p.default for signature in signatures for name, p in signature.parameters.items()}
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray) or (isinstance(value, list) and len(value) > 16)
 
 
 def _is_path(text: str) -> bool:

@@ -15,14 +15,16 @@ SECONDS_BETWEEN_LINES = 5.0
 
 
 class Journal:
-    def __init__(self, path: Path | None = None) -> None:
-        self.path = path
+    """A `quiet` journal, that of any process but the leader, writes only what is passed to `record`."""
+
+    def __init__(self, path: Path | None = None, quiet: bool = False) -> None:
+        self.path, self.quiet = path, quiet
         self.told: set[str] = set()
         self.bar: Progress | None = None
         self.next_line = 0.0
 
     def __enter__(self) -> Self:
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not self.quiet:
             from rich.console import Console
             from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
             from rich.table import Column
@@ -46,6 +48,8 @@ class Journal:
             self.bar = None
 
     def info(self, message: str) -> None:
+        if self.quiet:
+            return
         self.record(message)
         if self.bar:
             self.bar.console.print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)

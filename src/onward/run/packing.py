@@ -12,6 +12,11 @@ from torch import Tensor
 from onward.errors import OnwardError
 
 
+def is_sharded(value: Any) -> bool:
+    """Whether this is a `DTensor`, asked without the second that importing that class takes."""
+    return hasattr(value, "_local_tensor")
+
+
 def pack(value: Any, store: Callable[[str, Tensor], None], path: str = "") -> Any:
     """The tree for `value`. Each tensor goes to `store`, under its path. Every JSON object in the tree is a tag."""
 
@@ -24,6 +29,9 @@ def pack(value: Any, store: Callable[[str, Tensor], None], path: str = "") -> An
         return value
     if isinstance(value, Tensor) and value.is_sparse:
         return {"sparse": child("coo", [value._indices(), value._values(), list(value.shape)])}
+    if is_sharded(value):
+        store(path, value.detach())
+        return {"rows": [path, list(value.shape)]}
     if isinstance(value, Tensor):
         store(path, value.detach())
         return {"tensor": path}
@@ -43,13 +51,16 @@ def pack(value: Any, store: Callable[[str, Tensor], None], path: str = "") -> An
     )
 
 
-def unpack(tree: Any, fetch: Callable[[str], Tensor]) -> Any:
+def unpack(tree: Any, fetch: Callable[[str, list[int] | None], Any]) -> Any:
+    """`fetch` gets a tensor's path, and its whole shape if its rows lie in the files of several processes."""
     if isinstance(tree, list):
         return [unpack(item, fetch) for item in tree]
     if not isinstance(tree, dict):
         return tree
     ((tag, content),) = tree.items()
-    return fetch(content) if tag == "tensor" else _BUILDERS[tag](unpack(content, fetch))
+    if tag in ("tensor", "rows"):
+        return fetch(content, None) if tag == "tensor" else fetch(*content)
+    return _BUILDERS[tag](unpack(content, fetch))
 
 
 _BUILDERS: dict[str, Callable[[Any], Any]] = {

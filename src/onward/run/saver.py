@@ -11,16 +11,20 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from onward.run.checkpoint import FORMAT, Damaged, Part, checkpoints_in, write_checkpoint
+from onward.cluster.watch import pulse
+from onward.cluster.world import World
+from onward.run.checkpoint import FORMAT, Damaged, Part, checkpoints_in, seal, write_parts
 from onward.run.files import sync
 from onward.run.journal import Journal
 from onward.run.metrics import MetricLog
-from onward.run.packing import pack
+from onward.run.packing import is_sharded, pack
 
 
 class Saver:
-    def __init__(self, run: Path, keep: int, metrics: MetricLog, journal: Journal) -> None:
-        self.run, self.keep, self.metrics, self.journal = run, keep, metrics, journal
+    """Runs on each of the `writers`: the leader alone, or all processes where each holds state of its own."""
+
+    def __init__(self, run: Path, keep: int, writers: World, metrics: MetricLog | None, journal: Journal) -> None:
+        self.run, self.keep, self.writers, self.metrics, self.journal = run, keep, writers, metrics, journal
         self.folder = run / "checkpoints"
         self.staged: dict[str, dict[str, Tensor]] = {}  # reused: fresh memory costs more to touch than to fill
         self.thread = ThreadPoolExecutor(1, "onward-save")
@@ -29,54 +33,72 @@ class Saver:
 
     def save(self, step: int, meta: Mapping[str, Any], parts: Mapping[str, Any]) -> None:
         self.wait()
+        about = {"format": FORMAT, "step": step, "writers": self.writers.size}
+        problem = None
         try:
-            text = json.dumps({"format": FORMAT, "step": step, "metrics_bytes": self.metrics.flush(), **meta}, indent=1)
+            about["metrics_bytes"] = self.metrics.flush() if self.metrics else 0
         except OSError as error:
-            self._failed(step, error)
-            return
+            problem = str(error)
         staged = {name: self._stage(name, state) for name, state in parts.items()}
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        self.writing = self.thread.submit(self._write, step, text, staged)
+        self.writing = self.thread.submit(self._write, step, json.dumps({**about, **meta}, indent=1), staged, problem)
 
     def wait(self) -> None:
         writing, self.writing = self.writing, None
         if writing:
-            writing.result()
+            with pulse.patient():
+                writing.result()
 
     def close(self) -> None:
-        self.thread.shutdown()
-        self.wait()
+        try:
+            self.wait()
+        finally:
+            self.thread.shutdown(wait=False)
 
     def _stage(self, part: str, state: Any) -> Part:
         spare, tensors = self.staged.get(part, {}), {}
 
-        def store(key: str, tensor: Tensor) -> None:
+        def store(key: str, tensor: Any) -> None:
+            tensor = tensor.to_local() if is_sharded(tensor) else tensor
             copy = spare.get(key)
             if copy is None or copy.shape != tensor.shape or copy.dtype != tensor.dtype:
-                copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+                copy = _spare_like(tensor)
             tensors[key] = copy.copy_(tensor, non_blocking=tensor.is_cuda)
 
         tree = pack(state, store)
         self.staged[part] = tensors
         return Part(tree, tensors)
 
-    def _write(self, step: int, meta: str, parts: Mapping[str, Part]) -> None:
-        partial = self.folder / ".partial"
+    def _write(self, step: int, meta: str, parts: Mapping[str, Part], problem: str | None) -> None:
+        """The checkpoint gets its name only once every writer's files are on the disk."""
+        partial, writers = self.folder / ".partial", self.writers
+        if writers.leads:
+            shutil.rmtree(partial, ignore_errors=True)
+        writers.barrier()
+        sums = {}
         try:
-            shutil.rmtree(partial, ignore_errors=True)
-            write_checkpoint(partial, meta, parts)
-            sync(self.metrics.path)
-            partial.rename(self.folder / f"step-{step:08d}")
-            sync(self.folder)
-            self.saved = step
-            self._prune(partial)
+            partial.mkdir(parents=True, exist_ok=True)
+            sums = write_parts(partial, parts, writers.rank)
         except (OSError, SafetensorError) as error:
+            problem = str(error)
+        outcomes = writers.collect((sums, problem))
+        if not self.metrics:
+            return
+        problem = next((problem for _, problem in outcomes if problem), None)
+        try:
+            if not problem:
+                seal(partial, meta, {name: value for sums, _ in outcomes for name, value in sums.items()})
+                sync(self.metrics.path)
+                partial.rename(self.folder / f"step-{step:08d}")
+                sync(self.folder)
+                self.saved = step
+                self._prune(partial)
+        except OSError as error:
+            problem = str(error)
+        if self.saved != step:
             shutil.rmtree(partial, ignore_errors=True)
-            self._failed(step, error)
-
-    def _failed(self, step: int, error: Exception) -> None:
-        self.journal.warn(f"Could not save step {step}: {error}. Earlier checkpoints are unharmed.")
+            self.journal.warn(f"Could not save step {step}: {problem}. Earlier checkpoints are unharmed.")
 
     def _prune(self, trash: Path) -> None:
         """Keep the newest, and whichever each of those calls the best, in case the run must go back to it."""
@@ -90,3 +112,7 @@ class Saver:
                     kept.add(step)
             elif step not in kept:
                 shutil.rmtree(checkpoint.path.rename(trash))  # renamed first, so that none is ever half deleted
+
+
+def _spare_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)

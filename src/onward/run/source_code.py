@@ -2,36 +2,34 @@
 
 import ast
 import linecache
+import os
 import site
 import sys
 import sysconfig
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import NamedTuple
 
-ONWARD = str(Path(__file__).parents[1])
-_LIBRARIES = (
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    sysconfig.get_path("stdlib"),
-    ONWARD + "/",
-    "<frozen",
-)
+ONWARD = f"{Path(__file__).parents[1]}{os.sep}"
+_LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), ONWARD, "<frozen")
 _MUTATORS = {"append", "extend", "add", "update", "setdefault", "pop", "insert", "clear", "put"}
 
 
 class Reading(NamedTuple):
     text: str
     names: frozenset[str]  # every global, attribute and string, any of which may be a key into the settings
-    written: frozenset[str]  # counters, caches and the like
+    written: frozenset[str]  # counters and caches: "name" for a variable from outside, ".name" for an attribute
 
 
-def is_users(thing: CodeType | type) -> bool:
+def is_users(thing: CodeType | type | ModuleType) -> bool:
     if isinstance(thing, CodeType):
         return not thing.co_filename.startswith(_LIBRARIES)
-    file = getattr(sys.modules.get(thing.__module__), "__file__", None)
-    return thing.__module__ == "__main__" or (file is not None and not file.startswith(_LIBRARIES))
+    name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
+    module = thing if isinstance(thing, ModuleType) else sys.modules.get(name)
+    place = getattr(module, "__dict__", {}).get("__file__") or next(iter(getattr(module, "__path__", ())), None)
+    return name == "__main__" or (isinstance(place, str) and os.sep in place and not place.startswith(_LIBRARIES))
 
 
 def read(code: CodeType) -> Reading:
@@ -43,7 +41,8 @@ def read(code: CodeType) -> Reading:
     if not nodes:  # typed at a prompt: the bytecode says the same, though only to this version of Python
         constants = [[_constant(c) for c in part.co_consts if not isinstance(c, CodeType)] for part in inner]
         return Reading(repr([(p.co_code, p.co_names) for p in inner] + constants), frozenset(names), frozenset())
-    written = {name for node in nodes for part in ast.walk(node) if (name := _written(part))}
+    local = {name for part in inner for name in (*part.co_varnames, *part.co_cellvars)}
+    written = {name for node in nodes for part in ast.walk(node) for name in _written(part, local)}
     return Reading("\n".join(map(ast.unparse, nodes)), frozenset(names), frozenset(written))
 
 
@@ -72,15 +71,18 @@ def _definitions(text: str) -> dict[tuple[int, str], list[ast.AST]]:
     return found
 
 
-def _written(node: ast.AST) -> str | None:
-    """The variable or attribute that a node assigns to or grows. A plain local variable does not count."""
+def _written(node: ast.AST, local: set[str]) -> Iterator[str]:
+    """The outer variables and the attributes of `self` that a node assigns to or grows."""
     target: ast.AST | None = None
     if isinstance(node, ast.Global | ast.Nonlocal):
-        return node.names[0]
-    if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+        yield from node.names
+    elif isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
         target = node
     elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _MUTATORS:
         target = node.func.value
     while isinstance(target, ast.Subscript):
         target = target.value
-    return target.attr if isinstance(target, ast.Attribute) else target.id if isinstance(target, ast.Name) else None
+    if isinstance(target, ast.Name) and target.id not in local:
+        yield target.id
+    elif isinstance(target, ast.Attribute) and getattr(target.value, "id", "") not in local - {"self", "model"}:
+        yield f".{target.attr}"

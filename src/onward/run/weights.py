@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -15,19 +15,22 @@ from onward.run.checkpoint import SUMS, Checkpoint, Damaged, checkpoints_in
 from onward.run.files import replacing, writable
 from onward.run.journal import Journal
 
-Read = TypeVar("Read")
 
-
-def newest_sound(run: Path, read: Callable[[Checkpoint], Read], journal: Journal) -> tuple[Checkpoint, Read] | None:
-    """The newest checkpoint from which `read` succeeds, or None if the run has no checkpoint at all."""
-    checkpoints = checkpoints_in(run)
+def newest_sound(
+    checkpoints: Mapping[int, Checkpoint], verify: Callable[[Checkpoint], object], journal: Journal
+) -> Checkpoint | None:
+    """The newest checkpoint that `verify` finds no damage in, or None if the run has no checkpoint at all."""
     for checkpoint in checkpoints.values():
         try:
-            return checkpoint, read(checkpoint)
+            verify(checkpoint)
+            return checkpoint
         except Damaged as damage:
             journal.warn(f"{damage} Passing over it.")
     if checkpoints:
-        raise OnwardError(f"No checkpoint in {run} is sound. Restore one from a copy, or train into another directory.")
+        folder = next(iter(checkpoints.values())).path.parent
+        raise OnwardError(
+            f"No checkpoint in {folder} is sound. Restore one from a copy, or train into another directory."
+        )
     return None
 
 
@@ -41,12 +44,13 @@ def locate(path: Path, at: str, journal: Journal) -> Checkpoint:
         raise OnwardError(f"{path} is not a directory. Give a run directory or one of its checkpoints.")
     checkpoints, at = checkpoints_in(path), at.lower()
     if at in ("last", "best"):
-        found = newest_sound(path, lambda c: (c.meta, at == "last" and c.verified("weights.safetensors")), journal)
+        wanted = ["weights"] if at == "last" else []
+        found = newest_sound(checkpoints, lambda c: (c.meta, [c.verified(name) for name in c.files(*wanted)]), journal)
         if found is None:
             raise OnwardError(f"{path} has no checkpoint. Give the directory of a run that has saved one.")
         if at == "last":
-            return found[0]
-        if (best := found[0].meta["best"]["step"]) is None:
+            return found
+        if (best := found.meta["best"]["step"]) is None:
             raise OnwardError(f"No eval of {path} has named a best checkpoint. Use --at last.")
         at = str(best)
     if not at.isdecimal() or int(at) not in checkpoints:

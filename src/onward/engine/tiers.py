@@ -1,0 +1,63 @@
+"""Which batches take the compiled path. Each decision is made once, and travels in the checkpoints."""
+
+import hashlib
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from onward.data.batches import layout
+from onward.data.feed import Feed, Piece
+from onward.engine.capture import COMPILER_FAILED
+from onward.run.journal import Journal
+
+
+class Tiers:
+    def __init__(self, eager: str | None, journal: Journal) -> None:
+        self.eager, self.journal = eager, journal  # `eager` is why nothing is compiled
+        self.failures: dict[str, str] = {}  # why each function that could not be compiled was not
+        self.chosen: dict[str, list[str]] = {}  # the compiled layouts, for each stage and size of piece
+        self.layouts: list[str] = []
+
+    def begin(self, stage: str, feed: Feed, batches: Iterator[list[Piece]]) -> Iterator[list[Piece]]:
+        """Compile for the shapes of the stage's first batch, unless the next ones show that shapes vary."""
+        key = f"{stage}{feed.largest}"
+        if not self.eager and key not in self.chosen:
+            look_ahead = all(source.random_access for source in feed.sources.values())
+            first = list(itertools.islice(batches, 3 if look_ahead else 1))
+            seen = [_digests(pieces) for pieces in first]
+            self.chosen[key] = seen[0] if all(layouts == seen[0] for layouts in seen) else []
+            batches = itertools.chain(first, batches)
+        self.layouts = [] if self.eager else self.chosen[key]
+        reason = self.eager or "batches differ in shape or hold Python values; pad them to one size to compile them"
+        self.journal.once("Compiling the step." if self.layouts else f"Steps run eagerly: {reason}.")
+        return batches
+
+    def resized(self, stage: str, feed: Feed, pieces: Sequence[Piece]) -> None:
+        self.layouts = self.chosen[f"{stage}{feed.largest}"] = _digests(pieces) if self.layouts else []
+
+    def compiles(self, batch: Any) -> Hashable | None:
+        """The batch's layout, if it is one that is compiled."""
+        if not self.layouts:
+            return None
+        if _digest(shape := layout(batch)) in self.layouts:
+            return shape
+        self.journal.once("A batch that differs in shape from the first runs eagerly.")
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        lasting = {name: why for name, why in self.failures.items() if not why.startswith(COMPILER_FAILED)}
+        return {"failures": lasting, "layouts": self.chosen}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.failures.update(state["failures"])
+        self.chosen = state["layouts"]
+
+
+def _digests(pieces: Sequence[Piece]) -> list[str]:
+    return [_digest(layout(piece.batch)) for piece in pieces]
+
+
+@lru_cache(maxsize=256)
+def _digest(shape: Hashable) -> str:
+    return hashlib.blake2b(repr(shape).encode(), digest_size=8).hexdigest()
