@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from onward.cli import evaluate, export, presets, sample, train
+from onward.cli import evaluate, export, presets, sample, submit, train
 from onward.errors import OnwardError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("train")(train.command)
+app.command("submit")(submit.command)
 app.command("eval")(evaluate.command)
 app.command("sample")(sample.command)
 app.command("export")(export.command)
