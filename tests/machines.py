@@ -24,6 +24,13 @@ import torch.nn.functional as F
 
 import onward
 
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, index):
+        return torch.randn(4) + index / 25 - 1
+
 class Paced(onward.Recipe):
     steps: int = {STEPS}
     batch_size: int = 7
@@ -46,7 +53,7 @@ class Paced(onward.Recipe):
 
     def stages(self, state):
         optimizer = torch.optim.AdamW(state["model"].parameters(), lr=self.lr)
-        data = onward.Stream(torch.randn(50, 4))
+        data = onward.Stream(Noisy())
         return onward.Stage(state=state, data=data, phases=[onward.Phase(self.error, optimizer)])
 """
 

@@ -84,7 +84,7 @@ def test_a_command_in_an_allocation_is_alone_until_srun_starts_it():
 def test_the_time_limit_and_preemption_change_nothing():
     run, note = "a 'run' \"$(touch hit)\" #1", "it's 100%j\n$(touch hit) `touch hit`"
     Path("mine.yaml").write_text("recipe: paced.py:Paced\nlr: 0.02\n")
-    settings = ["mine.yaml", f"note={note}", "token=hunter2", "--nproc", "2"]
+    settings = ["mine.yaml", f"note={note}", "token=hunter2", "workers=1", "--nproc", "2"]
     unbroken, _ = submit(*settings, "--out", "unbroken")
     job, log = submit(*settings, "--out", run, "--time", "10", "--partition", "grace", "--slurm", "hold")
     Path("mine.yaml").write_text("edited while the jobs wait")
@@ -116,7 +116,7 @@ def test_the_time_limit_and_preemption_change_nothing():
 
 def test_preemption_without_grace_and_scancel_both_save_but_only_one_requeues():
     Path("slow").touch()
-    job, _ = submit("paced.py:Paced", "--out", "run", "--nproc", "2")
+    job, _ = submit("paced.py:Paced", "workers=1", "--out", "run", "--nproc", "2")  # Slurm signals workers too
     step = wait_for_progress("run")
     call("sbatch", "--partition=urgent", "--ntasks=2", "--wrap=true")
     wait_for_requeue(job, 1)
