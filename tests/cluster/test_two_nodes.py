@@ -15,6 +15,9 @@ from machines import logged_step, saved_step, wait_for
 
 ADDRESSES = ["10.0.0.1", "10.0.0.2"]
 
+# After the restart one process comes late, so that the other finds only the dead one's address in torchrun's store.
+LATE = "import os, time; time.sleep(3 * (os.environ.get('RANK') == '0' and os.path.exists('killed')))"
+
 
 def ip(line):
     subprocess.run(["ip", *line.split()], check=True)
@@ -52,21 +55,21 @@ def torchrun(nodes, *arguments):
             agents.append(subprocess.Popen([*command, "-m", "onward", "train", *arguments], env=environ))
             stack.callback(machines.end, agents[-1])
         yield agents
-        assert [agent.wait(120) for agent in agents] == [0, 0]
+        for agent in reversed(agents):
+            assert agent.wait(120) == 0
 
 
 def test_an_elastic_restart_after_a_kill_changes_nothing(nodes):
-    Path("paced.py").write_text(machines.RECIPE)
+    Path("paced.py").write_text(LATE + machines.RECIPE)
     settings = ["paced.py:Paced", "steps=60", "save_every=5"]
-    with torchrun(nodes, *settings, "--out", "unbroken"):
-        pass
+    jobs.command("train", *settings, "--out", "unbroken", "--nproc", 2)
 
     Path("slow").touch()
     with torchrun(nodes, *settings, "--out", "run") as agents:
         wait_for(lambda: 0 < saved_step("run") < logged_step("run"))
         (worker,) = psutil.Process(agents[1].pid).children()
         worker.kill()
-        Path("slow").unlink()
+        Path("slow").rename("killed")
 
     assert [jobs.log(run).count("Training") for run in ("unbroken", "run")] == [1, 2]
     assert jobs.log("run").count("Finished") == 1

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.rendezvous import rendezvous
 
+from onward.cluster.attempt import fresh_keys
 from onward.cluster.placement import Placement, find_placement
 from onward.cluster.watch import PeerLost, Watch, pulse
 from onward.errors import OnwardError
@@ -135,6 +136,8 @@ def join(place: Placement, backend: str, device: torch.device, timeout: float) -
         try:
             url = f"tcp://{host}:{place.port}"
             store, _, _ = next(rendezvous(url, place.rank, place.size, timeout=timedelta(seconds=timeout)))
+            if "TORCHELASTIC_RUN_ID" in os.environ:
+                store = fresh_keys(store, place.rank, place.size, timeout)
             dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=_LONGEST_WAIT)
         except (RuntimeError, TimeoutError) as error:
             raise OnwardError(
