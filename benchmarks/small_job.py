@@ -39,16 +39,21 @@ class Stopwatch:
         if self.done in (WARM_UP, self.steps):
             self.marks[self.done] = time.perf_counter()
 
+    def constant_rate(self, step):
+        """Onward's way to tick: a schedule is the one piece of user code that runs outside the compiled step."""
+        self.tick()
+        return 1.0
+
     @property
     def steps_per_second(self):
         return (self.steps - WARM_UP) / (self.marks[self.steps] - self.marks[WARM_UP])
 
 
-def job(device):
+def job(device, width=256):
     torch.manual_seed(0)
     x = torch.randn(50_000, 64)
     data = TensorDataset(x, (x @ torch.randn(64, 10)).argmax(1))
-    layers = nn.Linear(64, 256), nn.GELU(), nn.Dropout(0.1), nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 10)
+    layers = nn.Linear(64, width), nn.GELU(), nn.Dropout(0.1), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 10)
     model = nn.Sequential(*layers).to(device)
     return model, data, torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
 
@@ -104,13 +109,9 @@ def loss(model, batch):
 
 def with_onward(compile):
     def run(model, data, optimizer, watch, device, folder):
-        def constant_rate(step):  # a schedule is the one piece of user code that runs outside the compiled step
-            watch.tick()
-            return 1.0
-
         settings = {"steps": watch.steps, "batch_size": 64, "clip": 1.0, "device": device, "compile": compile}
         with contextlib.redirect_stderr(io.StringIO()):
-            onward.fit(model, loss, data, optimizer, scheduler=constant_rate, out=folder, **settings)
+            onward.fit(model, loss, data, optimizer, scheduler=watch.constant_rate, out=folder, **settings)
 
     return run
 

@@ -94,6 +94,21 @@ def classifier(**settings):
     return fit(model, data=Augmented(), optimizer=optimizer, scheduler=scheduler, ema=ema, **defaults | settings)
 
 
+def convolutional(make=torch.optim.AdamW, **settings):
+    torch.manual_seed(0)
+    layers = (
+        nn.Conv2d(3, 4, 3, bias=False),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Dropout(0.1),
+        nn.Linear(16, 3),
+    )
+    model = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    data = TensorDataset(torch.randn(30, 3, 4, 4), torch.arange(30) % 3)
+    return fit(model, data=data, optimizer=make(model.parameters()), save_every=5, **settings)
+
+
 def fake(state, seeds):
     return state["G"](keyed.normal(seeds, 3))
 
@@ -211,7 +226,7 @@ class Crash(Exception):
     pass
 
 
-def crashing(job, at, **settings):
+def crashing(job, /, at, **settings):
     """Run a job that fails as it is about to take step number `at`, without its code being any different."""
     take = Stepper.take
 

@@ -45,7 +45,7 @@ def _as_rank(environment, folder, job, settings):
         sys.exit(1)
 
 
-def start(count, job, **settings):
+def start(count, job, /, **settings):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     processes = []
@@ -74,17 +74,17 @@ def errors(count):
     return "".join(Path(f"stderr{number}.txt").read_text() for number in range(count))
 
 
-def run(count, job, **settings):
+def run(count, job, /, **settings):
     assert finish(start(count, job, **settings)) == [0] * count, errors(count)
 
 
-def fail(count, job, **settings):
+def fail(count, job, /, **settings):
     """Run a job that must end badly on every process, and return what each printed."""
     assert all(finish(start(count, job, **settings))), errors(count)
     return [Path(f"stderr{number}.txt").read_text() for number in range(count)]
 
 
-def crash(count, job, at, **settings):
+def crash(count, job, /, at, **settings):
     run(count, _crashing, doomed=job, at=at, **settings)
 
 

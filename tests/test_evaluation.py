@@ -107,3 +107,22 @@ def test_pictures_are_written_and_scores_are_strict_json():
 def test_mistakes_are_explained(settings, message):
     with pytest.raises(OnwardError, match=message):
         jobs.fit(**settings)
+
+
+@pytest.mark.parametrize(("first", "total"), [("ce", "loss"), ("loss", "total")])
+def test_a_loss_with_several_terms_is_validated_by_its_weighted_total(first, total):
+    def loss(model, batch):
+        y = model(batch[0])
+        return {first: jobs.cross_entropy(model, batch), "size": Mean(y.square(), weight=0.5), "hit": Mean(y > 0)}
+
+    result = jobs.fit(loss=loss, validation=HELD_OUT, ema=0.5)[1]
+    expected = result.metrics[f"val/{first}"] + 0.5 * result.metrics["val/size"]
+    assert result.best_score == result.metrics[f"val/{total}"] == pytest.approx(expected)
+
+
+def test_a_mistake_in_the_metrics_does_not_cost_the_training_before_it(monkeypatch):
+    monkeypatch.setattr("onward.engine.loop._SECONDS_WORTH_SAVING", 0)
+    with pytest.raises(ZeroDivisionError):
+        jobs.fit(validation=HELD_OUT, metrics=lambda model, batch: 1 / 0, best="min")
+    jobs.fit(validation=HELD_OUT, metrics=jobs.cross_entropy, best="min")
+    assert "Continuing from step 9" in jobs.log()

@@ -3,6 +3,7 @@
 import argparse
 import json
 import runpy
+import types
 from pathlib import Path
 
 import numpy as np
@@ -138,3 +139,70 @@ def test_files_count_by_name_and_size_wherever_they_lie(tmp_path, count):
 def test_strings_are_stored_only_as_hashes():
     token = "hunter2"
     assert token not in json.dumps(fingerprint("it", lambda: token))
+
+
+def test_code_and_values_in_a_module_of_ones_own():
+    def loss_with(text):
+        Path("helpers.py").write_text(text)
+        helpers = types.ModuleType("helpers")
+        helpers.__file__ = str(Path("helpers.py").resolve())
+        exec(compile(text, helpers.__file__, "exec"), vars(helpers))
+        return json.dumps(fingerprint("it", lambda x: helpers.scale(x) + helpers.SHIFT))
+
+    text = "SHIFT, OTHER = 1, 2\ndef scale(x):\n    return x * 3\n"
+    assert loss_with(text) == loss_with(text.replace("2", "5"))
+    assert len({loss_with(text), loss_with(text.replace("1", "10")), loss_with(text.replace("3", "300"))}) == 3
+
+
+def test_tensors_that_no_checkpoint_holds_count_by_value():
+    def distilled(seed):
+        torch.manual_seed(seed)
+        teacher = nn.Linear(2, 2)
+        return lambda model, batch: teacher(batch)
+
+    def rotary(base):
+        layer = nn.Linear(2, 2)
+        layer.register_buffer("angles", base ** torch.arange(4.0), persistent=False)
+        return layer
+
+    assert changed(distilled(0), distilled(0)) == [] != changed(distilled(0), distilled(1))
+    assert changed(rotary(2), rotary(3)) == ["it"]
+
+
+class Columns(Dataset):
+    def __init__(self, x):
+        self.data = {"x": x, "y": torch.zeros(4)}
+
+    def __len__(self):
+        return len(self.data["y"])
+
+    def __getitem__(self, index):
+        data = {}
+        for name, column in self.data.items():
+            data[name] = column[index]
+        return data
+
+
+def test_neither_a_local_name_nor_a_named_key_hides_data():
+    assert changed(Columns(torch.ones(4)), Columns(torch.arange(4.0)))
+
+
+class Lazy(Dataset):
+    def __init__(self, path):
+        self.path = path
+
+    def __getitem__(self, index):
+        return Path(self.path)
+
+
+def test_a_path_counts_by_what_is_there():
+    for name, text in (("a", "x"), ("b", "x"), ("c", "y")):
+        Path(name).write_text(text)
+        Path(f"in_{name}").mkdir()
+        Path(f"in_{name}", text).touch()
+    for prefix in ("", "in_"):
+        assert changed(Lazy(f"{prefix}a"), Lazy(Path(f"{prefix}b").resolve())) == []
+        assert changed(Lazy(f"{prefix}a"), Lazy(f"./{prefix}c")) == ["it.path"]
+    before = fingerprint("it", Lazy("a"))
+    Path("a").write_text("rewritten")
+    assert list(changes(before, fingerprint("it", Lazy("a")))) == ["it.path"]

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import onward
-from onward import Mean, OnwardError, Phase, Stage, Stream, Update
+from onward import Eval, Mean, OnwardError, Phase, Stage, Stream, Update
 
 
 def growing(seen=None, **settings):
@@ -109,6 +109,8 @@ def test_a_shared_optimizers_scheduler_and_each_update_advance_once_a_step():  #
         (lambda model, batch: jobs.network()(batch[0]).sum(), "no gradient"),
         (lambda model, batch: {"loss": (y := model(batch[0]).sum()), "part": y}, "detach it"),
         (lambda batch: 0, "must take the model"),
+        (nn.CrossEntropyLoss(), "not predictions and targets"),
+        (lambda model, batch, step: step / 10, "step.index"),
     ],
 )
 def test_mistakes_in_a_loss_are_explained(loss, message):
@@ -158,3 +160,70 @@ def test_the_callers_generators_and_switches_are_handed_back():
     jobs.fit(model, data=jobs.Augmented(), threads=2)
     assert torch.equal(before[0], torch.get_rng_state()) and before[1] == random.getstate()
     assert not torch.are_deterministic_algorithms_enabled() and torch.get_num_threads() == 1
+
+
+def square(state, batch):
+    return Mean(state["model"](batch[0]).square())
+
+
+def in_two_stages(data, first=None, second=None, **settings):
+    model = jobs.network()
+    common = {"state": {"model": model}, "data": Stream(data, 4), "steps": 4}
+    phases = [Phase(square, torch.optim.SGD(model.parameters(), lr=0.1))]
+    stages = [Stage(**common, phases=phases, **own or {}) for own in (first, second)]
+    return onward.train(stages, **{"out": "run", "device": "cpu", "log_every": 1} | settings)
+
+
+class InOrder(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(jobs.points(30))
+
+
+def test_an_iterable_keeps_its_place_across_stages_and_restarts():
+    jobs.crashing(in_two_stages, at=6, data=InOrder())
+    in_two_stages(InOrder())
+    model = jobs.network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    jobs.fit(model, lambda m, b: square({"model": m}, b), InOrder(), optimizer, steps=8, batch_size=4, out="one")
+    torch.testing.assert_close(jobs.final_state("run")["weights"]["model"], model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_later_stage_with_another_score_has_its_own_best():
+    def judged(score, best):
+        return {"evals": [Eval(lambda state, batch: score, Stream(jobs.points(4)), every=1, best=best, patience=4)]}
+
+    result = in_two_stages(jobs.points(), judged(9.0, "min"), judged(1.0, "max"))
+    assert (result.step, result.best_step, result.best_score) == (8, 5, 1)
+
+
+def test_a_run_cut_short_does_not_hurry_an_earlier_stage():
+    seen = []
+    in_two_stages(jobs.points(), {"updates": [Update(lambda s, m, step: seen.append(step.fraction))]}, steps=2)
+    assert seen[-1] == 0.25
+
+
+def test_a_statistic_that_is_not_finite_does_not_poison_an_update():
+    model, total = jobs.network(), torch.zeros(())
+
+    def loss(state, batch, step):
+        return {"size": square(state, batch), "statistic": 1 / (step.index != 2).float()}
+
+    stage = Stage(
+        state={"model": model, "total": total},
+        data=Stream(jobs.points(), 4),
+        phases=[Phase(loss, torch.optim.SGD(model.parameters(), lr=0.1))],
+        updates=[Update(lambda state, means, step: state["total"].add_(means["statistic"]))],
+    )
+    onward.train(stage, steps=5, device="cpu")
+    assert total == 4
+
+
+def test_what_would_fail_or_mislead_later_is_refused_at_the_start():
+    with pytest.raises(OnwardError, match="half-precision average"):
+        jobs.fit(jobs.network().bfloat16(), ema=0.999)
+    with pytest.raises(OnwardError, match="give batch_size"):
+        jobs.fit(data=Stream(jobs.points(), 4), batch_size=8)
+    model = jobs.network()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with pytest.raises(OnwardError, match="total_steps=10"):
+        jobs.fit(model, optimizer=optimizer, scheduler=torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 5))

@@ -2,9 +2,12 @@
 
 import jobs
 import pytest
+import ranks
 import torch
 
 from onward.engine.buffers import Buffers, restore_unless
+from onward.engine.hardware import tf32
+from onward.engine.peers import FlatGradients
 from onward.engine.step import Stepper
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -75,6 +78,64 @@ def test_a_run_moves_between_gpu_and_cpu():  # pitfall 7
     jobs.crashing(jobs.two_streams, at=13, device="cpu")
     jobs.two_streams(device="cuda")
     jobs.assert_close("run", "cpu", tolerance=1e-3)
+
+
+@cuda
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_killed_process_resumes_to_the_bit_with_convolutions(compile):
+    settings = {"device": "cuda", "deterministic": True, "precision": "fp16", "compile": compile}
+    ranks.run(1, jobs.convolutional, out="unbroken", **settings)
+    ranks.crash(1, jobs.convolutional, at=8, **settings)
+    ranks.run(1, jobs.convolutional, **settings)
+    jobs.assert_identical("run", "unbroken")
+
+
+@cuda
+def test_a_real_lack_of_memory_is_survived():
+    def loss(model, batch):
+        torch.empty(len(batch[0]), torch.cuda.mem_get_info()[1] // 6, dtype=torch.uint8, device="cuda")
+        return jobs.cross_entropy(model, batch)
+
+    jobs.fit(out="cpu")
+    jobs.fit(loss=loss, device="cuda")
+    assert "Out of memory in step 1" in jobs.log()
+    jobs.assert_close("run", "cpu", tolerance=1e-3)
+
+
+@cuda
+@pytest.mark.parametrize("settings", [{"backend": "gloo"}, {"backend": "nccl"}, {"backend": "nccl", "shard": True}])
+def test_two_processes_train_as_one_does(settings):
+    if settings["backend"] == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA GPUs")
+    jobs.two_streams(out="cpu")
+    ranks.run(2, jobs.two_streams, device="cuda", **settings)
+    jobs.assert_close("run", "cpu", tolerance=1e-3)
+
+
+def as_on_a_gpu(**settings):
+    """Hosts agree in one message and tensors travel in another, which on a CPU are normally one."""
+    init = FlatGradients.__init__
+
+    def pretend(self, *arguments):
+        init(self, *arguments)
+        self.on_host = False
+
+    FlatGradients.__init__ = pretend
+    jobs.two_streams(**settings)
+
+
+def test_the_exchange_that_gpus_use():
+    jobs.two_streams(out="one")
+    ranks.run(2, as_on_a_gpu, micro_batch=2)
+    jobs.assert_close("run", "one")
+
+
+def test_tf32_can_be_switched_whichever_interface_the_script_used():
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    with tf32(False):
+        assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    torch.backends.cuda.matmul.allow_tf32 = False
 
 
 @pytest.mark.parametrize("ok", [False, True])

@@ -191,3 +191,22 @@ def test_groups_are_never_split():  # pitfall 31
 def test_a_mask_of_the_wrong_shape_is_refused():
     with pytest.raises(OnwardError, match=r"\(4,\) for values of shape \(4, 4\)"):
         onward.Mean(torch.ones(4, 4), mask=torch.ones(4, dtype=torch.bool))
+
+
+def test_time_first_batches_are_not_sliced_along_time_when_they_happen_to_be_square():
+    data = [torch.randn(length, 4) for length in (4, 4, 2, 3)]
+
+    def loss(model, batch):
+        return Mean(model(batch.sum(0)).square())
+
+    expected = gradient_of(loss, data, collate=pad_sequence)
+    assert_same_gradient(gradient_of(loss, data, collate=pad_sequence, micro_batch=2), expected)
+
+
+def test_a_loss_may_change_its_batch():
+    def loss(model, batch):
+        y = model(batch.pop("x").mul_(3))
+        return {"a": Mean(y, mask=y > 0), "b": Mean(y.square(), mask=y < 0)}
+
+    data = [{"x": x} for x, _ in jobs.points(6)]
+    assert_same_gradient(gradient_of(loss, data, micro_batch=2), gradient_of(loss, data))

@@ -252,3 +252,40 @@ def test_parameters_outside_the_model_are_saved_too():
 
     jobs.crashing(job, at=8, save_every=5)
     assert job() == job(out="unbroken") != 1
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9)])
+def test_a_channels_last_model_resumes_exactly(make):
+    jobs.convolutional(make, out="unbroken")
+    jobs.crashing(jobs.convolutional, at=8, make=make)
+    jobs.convolutional(make)
+    jobs.assert_identical("run", "unbroken")
+
+
+def test_a_scheduler_added_later_stands_where_the_run_does():
+    jobs.fit(steps=5)
+    model = jobs.network()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    result = jobs.fit(model, optimizer=optimizer, scheduler=CosineAnnealingLR(optimizer, 10), steps=6)[1]
+    assert result.metrics["lr"] == pytest.approx(0.005)
+
+
+def test_validation_can_be_added_to_a_run():
+    jobs.fit(steps=5)
+    assert jobs.fit(validation=jobs.points(9))[1].best_step == 10
+
+
+def test_other_first_weights_open_a_new_run_or_are_pointed_out():
+    paths = [jobs.fit(jobs.network(seed=seed), out=None)[1].path.name for seed in (1, 2, 1, 2)]
+    assert paths == ["001-sequential", "002-sequential"] * 2
+    model, _ = jobs.fit(jobs.network(seed=1))
+    jobs.fit(model)
+    assert "other first weights" not in jobs.log()
+    jobs.fit(jobs.network(seed=2))
+    assert "other first weights" in jobs.log()
+
+
+def test_an_unseeded_script_finds_its_run():
+    for _ in range(2):
+        torch.seed()
+        assert jobs.fit(torch.nn.Linear(4, 3), out=None)[1].path.name == "001-linear"

@@ -13,7 +13,7 @@ from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from onward.blocks import blocks_of
 from onward.cluster.world import World
@@ -85,7 +85,8 @@ class Shards:
             for old in (old for old in group["params"] if old in new and old in optimizer.state):
                 optimizer.state[new[old]] = self.slots_for(new[old], optimizer.state.pop(old))
             group["params"] = [new.get(parameter, parameter) for parameter in group["params"]]
-            if len({isinstance(parameter, DTensor) for parameter in group["params"]}) > 1:
+            # Multi-tensor kernels take no mix of sharded and plain tensors, and fused SGD no sharded ones.
+            if len({isinstance(parameter, DTensor) for parameter in group["params"]}) > 1 or isinstance(optimizer, SGD):
                 group.update({key: False for key in ("fused", "foreach") if key in group})
 
     def slots_for(self, parameter: Tensor, slots: dict[str, Any]) -> dict[str, Any]:

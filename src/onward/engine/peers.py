@@ -22,7 +22,7 @@ class FlatGradients:
     """One optimizer's gradients side by side, with room behind them, so that one all-reduce carries everything."""
 
     def __init__(self, parameters: Sequence[Tensor], device: torch.device) -> None:
-        self.parameters, self.device = parameters, device
+        self.parameters, self.device, self.on_host = parameters, device, device.type == "cpu"
         self.dtype = functools.reduce(torch.promote_types, (p.dtype for p in parameters), torch.float32)
         self.length = sum(parameter.numel() for parameter in parameters)
         self._allocate(1024)
@@ -150,7 +150,7 @@ class Peers:
     ) -> tuple[list[list[float]], Tensor]:
         """On a CPU this is one all-reduce. On a GPU the hosts agree first, and the device's needs no waiting for."""
         flat = self.flat
-        on_cpu = flat.device.type == "cpu"
+        on_cpu = flat.on_host
         numbers = torch.tensor([number for part in parts for number in part], dtype=torch.float64, device="cpu")
         tail = torch.cat([t.to(flat.dtype) for t in [flat.flat[:0], *tensors, *[numbers] * on_cpu]])
         if not on_cpu:
