@@ -94,9 +94,7 @@ def resuming(folder):
             model, square, Huge(), torch.optim.AdamW(model.parameters()), steps=steps, batch_size=64, out=out
         )
 
-    print(
-        "\n| Resuming with 100 million samples | Seconds, with a step and a save | MB added |\n| --- | --- | --- |"
-    )
+    print("\n| Resuming with 100 million samples | Seconds, with a step and a save | MB added |\n| --- | --- | --- |")
     for step in (10, 10_000_000):
         seconds, memory = [], psutil.Process().memory_info().rss
         for turn in range(7):

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from onward import Mean, OnwardError, Stream
+from onward.engine.step import Stepper
 
 
 def exhaust(*_):
@@ -20,18 +21,22 @@ def exhaust(*_):
 
 def hungry(fits=99, where="forward", culprit=0, start=3, **settings):
     """From a given step on, passes with more than `fits` samples fail on one process, after they change the buffers."""
-    linear = F.linear
+    linear, take, steps = F.linear, Stepper.take, []
+
+    def counted(stepper, pieces, index, meter):
+        steps.append(index)
+        take(stepper, pieces, index, meter)
 
     def scarce(x, weight, bias=None):
         y = linear(x, weight, bias)
-        late = len(jobs.rows("run")) >= start if Path("run/metrics.jsonl").exists() else False
-        if len(weight) == 3 and len(x) > fits and late and ranks.rank() == culprit:
+        if len(weight) == 3 and len(x) > fits and steps[-1] >= start and ranks.rank() == culprit:
             exhaust() if where == "forward" else y.requires_grad and y.register_hook(exhaust)
         return y
 
     job = settings.pop("job", jobs.two_streams)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(F, "linear", scarce)
+        patch.setattr(Stepper, "take", counted)
         return job(log_every=1, **settings)
 
 

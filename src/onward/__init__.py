@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from onward.average import ema as ema
     from onward.engine.loop import Result as Result
     from onward.engine.start import train as train
+    from onward.errors import Interrupted as Interrupted
     from onward.errors import OnwardError as OnwardError
     from onward.measures import Mean as Mean
     from onward.measures import Sum as Sum
@@ -30,7 +31,7 @@ _HOMES = {
     "average": ["ema"],
     "engine.loop": ["Result"],
     "engine.start": ["train"],
-    "errors": ["OnwardError"],
+    "errors": ["Interrupted", "OnwardError"],
     "measures": ["Mean", "Sum"],
     "picture": ["Picture"],
     "plan": ["Eval", "Phase", "Seeds", "Stage", "Step", "Stream", "Update"],

@@ -11,8 +11,9 @@ from onward.settings import Settings
 class Recipe(Settings):
     """Subclass this, with your own settings as fields, and the `onward` command can train, evaluate and sample it.
 
-    Every field is part of the experiment, with three conventions. The sections `eval` and `sample` are not. A key with
-    `lr` as one of its words is a learning rate, which may change when a run continues. So may `data.path`.
+    Every field is part of the experiment, with three conventions. The sections `eval` and `sample` are not. The keys
+    `lr`, `*_lr` and, at the top level, `lr_*` are learning rates, which may change when a run continues. So may
+    `data.path`.
     """
 
     def state(self) -> State:
