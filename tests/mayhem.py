@@ -153,8 +153,11 @@ class _Run:
             else:
                 for process in [victim] if kind == "kill one process" else processes:
                     process.kill()
-        ranks.finish(processes)
-        assert "Traceback" not in ranks.errors(self.count) or self.finished(), ranks.errors(self.count)
+        codes = ranks.finish(processes)
+        if not self.finished():  # the fault must be what ended it, and a signal must end it in good order
+            assert (min(codes) > 128) if kind == "signal" else (-9 in codes or kind == "full disk"), ranks.errors(
+                self.count
+            )
         if kind == "damage":
             return self._damage()
         return happened and not self.finished()
