@@ -7,17 +7,17 @@ Its count of restarts cannot tell the attempts apart, as each node counts only i
 import secrets
 import time
 
-import torch.distributed as dist
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 
-def fresh_keys(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
+def fresh_keys(store: Store, rank: int, size: int, timeout: float) -> Store:
     """A part of `store` that no earlier attempt has used. Each process asks the leader for it under a new name."""
     own = secrets.token_hex(8)
     if rank:
         store.set(f"onward/asks/{rank}", own)
         attempt = store.get(f"onward/answer/{own}").decode()
         store.set(f"onward/{attempt}/heard/{rank}", "")
-        return dist.PrefixStore(f"onward/{attempt}", store)
+        return PrefixStore(f"onward/{attempt}", store)
 
     deadline, awaited = time.monotonic() + timeout, list(range(1, size))
     while awaited := [other for other in awaited if not store.check([f"onward/{own}/heard/{other}"])]:
@@ -27,4 +27,4 @@ def fresh_keys(store: dist.Store, rank: int, size: int, timeout: float) -> dist.
             if store.check([f"onward/asks/{other}"]):
                 store.set(f"onward/answer/{store.get(f'onward/asks/{other}').decode()}", own)
         time.sleep(0.02)
-    return dist.PrefixStore(f"onward/{own}", store)
+    return PrefixStore(f"onward/{own}", store)
