@@ -32,7 +32,7 @@ def square(model, batch):
 def saving(folder):
     """1 GB of weights and AdamW moments, saved every 25 steps of real training."""
     model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(20)))
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
     stalls, marks, save = [], [], Trainer.save
 
     def timed_save(*arguments):

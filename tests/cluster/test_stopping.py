@@ -1,5 +1,6 @@
 """Signals, failures and hangs: every process ends, none is left behind, and the cause is shown."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -170,3 +171,24 @@ def test_the_launcher_passes_signals_on_reports_a_killed_process_and_takes_its_p
     status, text = disturb(lambda launcher, members: members[1].kill())
     assert status == 128 + signal.SIGKILL and "was ended by SIGKILL" in text and "Continuing from step" in text
     assert "launcher" in disturb(lambda launcher, members: launcher.kill())[1]
+
+
+@jobs.needs_compiler
+def test_a_signal_that_also_reaches_the_compiler_does_not_change_the_tier():
+    model = torch.nn.Linear(4, 5 + int(time.time()) % 5000)  # a shape that no cache holds
+    (process,) = ranks.start(1, jobs.fit, model=model, compile=True)
+
+    def compilers():
+        with contextlib.suppress(psutil.Error):
+            return [
+                p
+                for p in psutil.Process(process.pid).children(recursive=True)
+                if "cc1" in p.name() or "clang" in p.name()
+            ]
+
+    ranks.wait_until(compilers, [process])
+    for member in (*(compilers() or ()), psutil.Process(process.pid)):
+        with contextlib.suppress(psutil.Error):
+            member.send_signal(signal.SIGUSR2)
+    assert ranks.finish([process]) == [128 + signal.SIGUSR2]
+    assert "compiled whole" in jobs.log()

@@ -1,6 +1,5 @@
-from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -37,7 +36,7 @@ def command(
     ] = None,
 ) -> None:
     """Send a run to Slurm. At the time limit or on pre-emption it saves, requeues and continues."""
-    from onward.cli.train import run_name, train
+    from onward.cli.train import run_name
     from onward.cluster.submit import submit
     from onward.config import Config
 
@@ -48,5 +47,14 @@ def command(
     settings, name = Config().read(config).override(overrides or ()), run_name(config)
     settings.recipe()  # a mistake shows now, not after hours in the queue
 
-    job, log = submit(partial(train, settings, name, out, weights), name, (out or Path("runs")) / "slurm", request)
+    given = {"values": settings.values, "name": name, "out": out, "weights": weights}
+    job, log = submit(_train, given, name, (out or Path("runs")) / "slurm", request)
     print(f"Submitted job {job}. `scancel {job}` saves the run and stops it.\nLog: {log}")
+
+
+def _train(given: dict[str, Any]) -> None:
+    from onward.cli.train import train
+    from onward.config import Config
+
+    out, weights = (given[key] and Path(given[key]) for key in ("out", "weights"))
+    train(Config().merge(given["values"], "the submitted settings"), given["name"], out, weights)

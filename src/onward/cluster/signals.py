@@ -10,6 +10,19 @@ from collections.abc import Iterator, Sequence
 STOPPING = [getattr(signal, name) for name in ("SIGUSR2", "SIGUSR1", "SIGINT", "SIGTERM") if hasattr(signal, name)]
 
 
+@contextlib.contextmanager
+def children_shielded() -> Iterator[None]:
+    """Terminals and Slurm signal every process. Those started in this block inherit a mask, and so carry on."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 class Requests:
     def __init__(self, save_minutes: float) -> None:
         self.received: set[int] = set()

@@ -1,8 +1,8 @@
 """Sending a run to Slurm through submitit."""
 
 import contextlib
+import json
 import os
-import pickle
 import shlex
 import shutil
 import signal
@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from onward.cluster.placement import TORCHRUN
 from onward.cluster.request import Request
@@ -20,8 +21,8 @@ from onward.run.files import file_name, writable
 _VARIABLES = {"time": "SBATCH_TIMELIMIT", "mem": "SBATCH_MEM_PER_NODE", "requeue": "SBATCH_NO_REQUEUE"}
 
 
-def submit(work: Callable[[], object], name: str, folder: Path, request: Request) -> tuple[str, Path]:
-    """Queue a job in which every task calls `work`, as it is now. Returns the job's id and its first task's log."""
+def submit(work: Callable[[Any], object], given: Any, name: str, folder: Path, request: Request) -> tuple[str, Path]:
+    """Queue a job whose every task calls `work(given)`. Returns the job's id and its first task's log."""
     options = {"job-name": file_name(name) or "onward"} | request.options()
     folder = folder.absolute()
     if not str(folder).isprintable() or {"%", "\\"} & set(str(folder)):
@@ -42,8 +43,8 @@ def submit(work: Callable[[], object], name: str, folder: Path, request: Request
     with writable(folder):
         folder.mkdir(exist_ok=True)
         # The settings may hold secrets, so they stay out of submitit's files, in one that only its owner can read.
-        with tempfile.NamedTemporaryFile(dir=folder, prefix="settings-", suffix=".pkl", delete=False) as file:
-            pickle.dump(work, file)
+        with tempfile.NamedTemporaryFile("w", dir=folder, prefix="settings-", suffix=".json", delete=False) as file:
+            json.dump(given, file, default=str)
     private = Path(file.name)
 
     executor = submitit.SlurmExecutor(folder)
@@ -63,7 +64,7 @@ def submit(work: Callable[[], object], name: str, folder: Path, request: Request
     )
     try:
         with _unset(_interfering([*options, "output", "error", "open-mode"])):
-            job = executor.submit(_task, private)
+            job = executor.submit(_task, work, private)
     except (FailedJobError, FailedSubmissionError, OSError) as error:
         private.unlink()
         raise OnwardError(
@@ -98,12 +99,12 @@ def _unset(names: Iterable[str]) -> Iterator[None]:
         os.environ.update(removed)
 
 
-def _task(private: Path) -> None:
+def _task(work: Callable[[Any], object], private: Path) -> None:
     # submitit would ignore SIGTERM, and requeue in the middle of a step. Outside training there is nothing to save,
     # so these may simply end the task; the job's script sees which it was.
     for number in (signal.SIGTERM, signal.SIGCONT, signal.SIGUSR2):
         signal.signal(number, signal.SIG_DFL)
     try:
-        pickle.loads(private.read_bytes())()
+        work(json.loads(private.read_bytes()))
     except OnwardError as error:
         sys.exit("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))

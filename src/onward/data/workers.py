@@ -3,13 +3,12 @@
 import contextlib
 import multiprocessing
 import os
-import signal
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from onward.cluster.signals import STOPPING
+from onward.cluster.signals import children_shielded
 from onward.errors import OnwardError
 
 
@@ -17,13 +16,8 @@ from onward.errors import OnwardError
 def supervised(loader: Iterable[Any], name: str) -> Iterator[Iterator[Any]]:
     """The iterator of a `DataLoader`, or of anything else. Whatever workers it starts end with the block."""
     others = set(multiprocessing.active_children())
-    # Terminals and Slurm signal every process. Children inherit the mask, and so do not see it.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING) if hasattr(signal, "pthread_sigmask") else None
-    try:
+    with children_shielded():
         items = iter(loader)
-    finally:
-        if mask is not None:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     workers = set(multiprocessing.active_children()) - others
     try:
         yield items

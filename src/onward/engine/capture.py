@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onward.cluster.signals import children_shielded
 from onward.cluster.watch import pulse
 from onward.engine.memory import is_out_of_memory
 
@@ -80,7 +81,8 @@ class _Program:
 
         if self.warm:
             raise RuntimeError(CHANGED_STATE)
-        lowered = lower(graph, inputs, self.graphs)
+        with children_shielded():  # or a stop signal would kill the compiler, and the step would run in another tier
+            lowered = lower(graph, inputs, self.graphs)
 
         def run(*values: Any) -> Any:
             self.started = True
