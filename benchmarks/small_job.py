@@ -146,7 +146,7 @@ def main():
                 watch = Stopwatch(options.steps)
                 contender(model, data, optimizer, watch, options.device, f"{root}/{turn}-{number}")
                 rates[name].append(watch.steps_per_second)
-                seconds[name].append(watch.marks[WARM_UP] - watch.marks[0] - WARM_UP / watch.steps_per_second)
+                seconds[name].append(max(0, watch.marks[WARM_UP] - watch.marks[0] - WARM_UP / watch.steps_per_second))
                 with torch.no_grad():
                     final[name] = F.cross_entropy(model.cpu().eval()(data.tensors[0]), data.tensors[1]).item()
 

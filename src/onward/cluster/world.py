@@ -24,6 +24,7 @@ Value = TypeVar("Value")
 # Hangs are found by `Watch`. This only ends a deadlock, and must outlast one process's compilation or scoring.
 _LONGEST_WAIT = timedelta(hours=6)
 _BUCKET_BYTES = 2**26
+_SMALL_BYTES = 2**20
 
 
 class World:
@@ -43,8 +44,22 @@ class World:
         """Replace a tensor by its sum over all processes."""
         if self.size > 1:
             with self._waiting():
-                dist.all_reduce(tensor, group=self.host if tensor.is_cpu else None)
+                if tensor.is_cpu and tensor.nbytes <= _SMALL_BYTES and self.size.bit_count() == 1:
+                    self._add_by_doubling(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+                else:
+                    dist.all_reduce(tensor, group=self.host if tensor.is_cpu else None)
         return tensor
+
+    def _add_by_doubling(self, tensor: Tensor) -> None:
+        """A small message costs by the hop, and this makes log₂ N where gloo's ring makes 2(N − 1). Partners add the
+        same two numbers, so all end with the same bits.
+        """
+        theirs = torch.empty_like(tensor)
+        for bit in range(self.size.bit_length() - 1):
+            partner = self.rank ^ (1 << bit)
+            for transfer in self.host.recv([theirs], partner, 0), self.host.send([tensor], partner, 0):
+                transfer.wait()
+            tensor.add_(theirs)
 
     def gather(self, value: Value) -> list[Value]:
         """Every process's value, by rank."""
@@ -150,7 +165,22 @@ def join(place: Placement, backend: str, device: torch.device, timeout: float) -
 
 @functools.cache
 def _host_groups(_default_group: Any) -> tuple[Any, ...]:
-    return tuple(dist.new_group(backend="gloo", timeout=_LONGEST_WAIT) for _ in range(2))
+    with _threads_that_wait_their_turn():
+        return tuple(dist.new_group(backend="gloo", timeout=_LONGEST_WAIT) for _ in range(2))
+
+
+@contextlib.contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """With every core busy, gloo's threads pre-empt the one that holds their lock, then spin for a whole time slice.
+
+    Under Linux's batch policy they do not pre-empt. Threads inherit the policy of the one that starts them.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _leave() -> None:

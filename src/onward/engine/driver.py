@@ -70,26 +70,32 @@ class Driver:
         return Rule(self.optimizer, self.hardware.device, self.hardware.widest)
 
     @cached_property
-    def _skips_on_device(self) -> bool:
-        """Fused kernels read the verdict from a tensor, so the host need not wait for it."""
+    def _can_fuse(self) -> bool:
         fused = all(group.get("fused") for group in self.optimizer.param_groups)
-        able = self.hardware.device.type == "cuda" and fused and why_no_rule(self.optimizer) is None
-        able = able and not any(map(is_sharded, self.parameters))
+        able = fused and why_no_rule(self.optimizer) is None and not any(map(is_sharded, self.parameters))
         if able:
             create_slots(self.optimizer)  # a skipped first step would leave fused SGD's momentum uninitialised
-        return able
+        return able and self.hardware.device.type != "mps" and all(p.dtype != torch.float64 for p in self.parameters)
 
-    def step(self, ok: Tensor, closure: Callable[[], Any]) -> None:
-        """Step with the parameters' `.grad`, unless `ok` is false."""
-        sparse = any(p.grad is not None and p.grad.is_sparse for p in self.parameters)
-        if sparse:
+    def scales_gradients(self) -> bool:
+        """Fused kernels take a factor and a verdict as tensors, which saves a pass and a wait for the device."""
+        if any(parameter.grad is not None and parameter.grad.is_sparse for parameter in self.parameters):
             for group in self.optimizer.param_groups:
                 if group.get("fused"):
                     group["fused"] = False
-        if self._skips_on_device and not sparse:
-            self.optimizer.found_inf = (~ok).float()  # type: ignore[attr-defined]
-            self.optimizer.step()
-            del self.optimizer.found_inf  # type: ignore[attr-defined]
+            return False
+        return self._can_fuse
+
+    def step(self, ok: Tensor, factor: Tensor | None, closure: Callable[[], Any]) -> None:
+        """Step with the parameters' `.grad`, unless `ok` is false. `factor` is for optimizers that scale gradients."""
+        if self.scales_gradients():
+            given = {"found_inf": (~ok).float(), "grad_scale": None if factor is None else factor.float().reciprocal()}
+            vars(self.optimizer).update(given)
+            try:
+                self.optimizer.step()
+            finally:
+                for name in given:
+                    delattr(self.optimizer, name)
         elif ok and self.needs_closure:
             self.optimizer.step(closure)
         elif ok:

@@ -49,7 +49,7 @@ class Result:
 
 
 class Trainer:
-    """Takes a run from wherever it stands to its end. All that a checkpoint holds is listed in `save`."""
+    """Takes a run from wherever it stands to its end. All that a checkpoint holds is listed in `bulk` and `save`."""
 
     def __init__(self, crew: Crew, path: Path, tiers: Tiers, about: dict[str, Any]) -> None:
         self.crew, self.world, self.timeline, self.settings = crew, crew.world, crew.timeline, crew.timeline.settings
@@ -119,9 +119,19 @@ class Trainer:
                     self.save(stepper)
                 if last or requests.stop:
                     break
-                if self.done == first:  # that step's time was mostly start-up
-                    self.clock = time.perf_counter(), self.done
+                if self.done == first:
+                    self.warmed_up()
         self.stepper_state = stepper.state_dict()
+
+    def warmed_up(self) -> None:
+        """After a stage's first step, whose time was mostly start-up, and which gave the optimizers their state."""
+        self.clock = time.perf_counter(), self.done
+        if self.saver:
+            self.saver.prepare(self.bulk())
+
+    def bulk(self) -> dict[str, dict[str, Any]]:
+        drivers = {name: driver.state_dict() for name, driver in self.timeline.drivers.items()}
+        return {"weights": self.timeline.holdings.state_dict(), "training": {"drivers": drivers}}
 
     def evaluate(self, leg: Leg) -> dict[str, Any]:
         row: dict[str, Any] = {}
@@ -160,8 +170,8 @@ class Trainer:
 
     def save(self, stepper: Stepper) -> None:
         self.crew.requests.saved()
-        training = {
-            "drivers": {name: driver.state_dict() for name, driver in self.timeline.drivers.items()},
+        parts = self.bulk()
+        parts["training"] |= {
             "meter": self.meter.state_dict(),
             "stepper": stepper.state_dict(),
             "tiers": self.world.collect(self.tiers.state_dict()),
@@ -177,7 +187,6 @@ class Trainer:
         }
         if self.saver:
             meta["last weights"] = self.timeline.holdings.sketch() if self.finished and not self.crew.shards else None
-            parts = {"weights": self.timeline.holdings.state_dict(), "training": training}
             self.saver.save(self.done, meta | self.about, parts)
 
     def load(self, meta: dict[str, Any], own: dict[str, Any], leaders: dict[str, Any], new_rates: bool) -> None:

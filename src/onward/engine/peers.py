@@ -47,10 +47,13 @@ class FlatGradients:
         present = [(view, p.grad) for view, p in zip(self.views, self.parameters, strict=True) if p.grad is not None]
         if len(present) < len(self.views):
             self.flat.zero_()
-        if present:
+        if self.on_host and factor is not None:  # a CPU pays by the pass over memory, a GPU by the kernel
+            for view, gradient in present:
+                torch.mul(gradient.to_dense().to(self.dtype), factor, out=view)
+        elif present:
             torch._foreach_copy_([view for view, _ in present], [gradient.to_dense() for _, gradient in present])
-        if factor is not None:
-            self.flat[: self.length].mul_(factor)
+            if factor is not None:
+                self.flat[: self.length].mul_(factor)
         message = self.flat[: self.length + len(tail)]
         message[self.length :] = tail
         return message

@@ -138,12 +138,12 @@ class PhaseRunner:
         def again() -> Tensor:
             """For optimizers such as L-BFGS, which evaluate the batch several times."""
             restore(before)
-            repeat = self._fill_gradients(pieces, key, before)
+            repeat, _ = self._fill_gradients(pieces, key, before)
             return repeat.row[0] / repeat.row[len(repeat.names)]
 
-        report = self._fill_gradients(pieces, key, before)
+        report, factor = self._fill_gradients(pieces, key, before)
         try:
-            self.driver.step(report.ok, again)
+            self.driver.step(report.ok, factor, again)
         except TooLarge as error:
             raise OnwardError(f"Out of memory inside the optimizer's step ({error}). Lower micro_batch.") from None
         if self.scaler is not None:
@@ -151,8 +151,8 @@ class PhaseRunner:
         self._undo([])
         return report
 
-    def _fill_gradients(self, pieces: Sequence[Piece], key: int, before: Snapshot) -> Report:
-        """Leave the global batch's clipped gradient in the parameters."""
+    def _fill_gradients(self, pieces: Sequence[Piece], key: int, before: Snapshot) -> tuple[Report, Any]:
+        """Leave the global batch's clipped gradient in the parameters, but for a factor that the optimizer applies."""
         self._undo([])
         passes = Passes(partial(self._forward_piece, key), self._backward, partial(self._undo, before))
         terms, factor = accumulate(pieces, self.context.feed.rounds, passes, self.peers)
@@ -170,9 +170,10 @@ class PhaseRunner:
                     whole.append(gradient)
             of_shards = [self.context.crew.world.add(norm_of(shards).square()).sqrt()] if shards else []
             report, factor = self._judge(terms, norm_of(whole + of_shards), factor)
-            if factor is not None:
-                torch._foreach_mul_(whole + shards, factor)
-        return report
+            if factor is None or (isinstance(factor, Tensor) and self.driver.scales_gradients()):
+                return report, factor
+            torch._foreach_mul_(whole + shards, factor)
+        return report, None
 
     def _forward_piece(self, key: int, piece: Piece) -> Terms:
         context, terms = self.context, None

@@ -1,6 +1,7 @@
 """Saving in the background. Training waits only while the state is copied to spare memory."""
 
 import json
+import mmap
 import shutil
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,6 +32,20 @@ class Saver:
         self.writing: Future[None] | None = None
         self.saved: int | None = None
 
+    def prepare(self, parts: Mapping[str, Any]) -> None:
+        """Get the spare memory in the background, so that the first save is as quick as later ones."""
+        wanted: list[tuple[str, str, Tensor]] = []
+        for part, state in parts.items():
+            pack(state, lambda key, tensor, part=part: wanted.append((part, key, _local(tensor))))  # type: ignore[misc]
+
+        def touch() -> None:
+            for part, key, tensor in wanted:
+                self.staged.setdefault(part, {})[key] = spare = _spare_like(tensor)
+                spare.view(-1).view(torch.uint8).numpy()[:: mmap.PAGESIZE] = 0
+
+        if not self.staged and not self.writing:
+            self.writing = self.thread.submit(touch)
+
     def save(self, step: int, meta: Mapping[str, Any], parts: Mapping[str, Any]) -> None:
         self.wait()
         about = {"format": FORMAT, "step": step, "writers": self.writers.size}
@@ -60,7 +75,7 @@ class Saver:
         spare, tensors = self.staged.get(part, {}), {}
 
         def store(key: str, tensor: Any) -> None:
-            tensor = tensor.to_local() if is_sharded(tensor) else tensor
+            tensor = _local(tensor)
             copy = spare.get(key)
             if copy is None or copy.shape != tensor.shape or copy.dtype != tensor.dtype:
                 copy = _spare_like(tensor)
@@ -114,5 +129,10 @@ class Saver:
                 shutil.rmtree(checkpoint.path.rename(trash))  # renamed first, so that none is ever half deleted
 
 
+def _local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
 def _spare_like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+    with torch.cuda.device(tensor.device if tensor.is_cuda else -1):  # a new thread would pin through GPU 0
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
