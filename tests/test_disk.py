@@ -1,5 +1,7 @@
 """Damaged checkpoints, full disks, and directories that are not ours to take."""
 
+import errno
+import json
 import os
 import random
 import shutil
@@ -12,6 +14,7 @@ import ranks
 import torch
 
 from onward import Mean, OnwardError
+from onward.run import saver
 from onward.run.saver import Saver
 
 
@@ -150,3 +153,18 @@ def test_a_long_streak_of_nans_names_the_term_and_the_samples():  # pitfall 17
         jobs.fit(loss=loss, steps=100, shuffle=False)
     with pytest.raises(OnwardError, match="10 skipped updates"):
         jobs.fit(loss=lambda model, batch: model(batch[0]).sum() * torch.nan, out="short")
+
+
+def test_if_the_best_step_cannot_be_saved_the_best_before_it_stays(monkeypatch):
+    seal = saver.seal
+
+    def failing(directory, meta, sums):
+        if json.loads(meta)["step"] == 4:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        seal(directory, meta, sums)
+
+    monkeypatch.setattr(saver, "seal", failing)
+    options = {"validation": jobs.points(4), "best": "min", "eval_every": 2, "save_every": 2, "keep": 1}
+    result = jobs.fit(metrics=lambda model, batch, step: (step.index - 3.0).abs(), **options)[1]
+    assert result.best_step == 4 and list(jobs.checkpoints_in(Path("run"))) == [10, 2]
+    assert "step 2 " in jobs.cli("export run best.safetensors --at best")

@@ -50,7 +50,7 @@ def kill_repeatedly(job, kills, restarts, **settings):
     [
         (jobs.classifier, 10, {"compile": False}),
         (jobs.classifier, 6, {"compile": False, "micro_batch": 4, "precision": "fp16"}),
-        pytest.param(jobs.classifier, 4, {"compile": True, "threads": 2}, marks=jobs.needs_compiler),
+        pytest.param(jobs.classifier, 4, {"compile": True}, marks=jobs.needs_compiler),
         (jobs.gan, 6, {"compile": False}),
         (jobs.two_streams, 6, {"compile": False, "micro_batch": 3}),
     ],

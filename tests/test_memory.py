@@ -1,9 +1,11 @@
 """Running out of memory, and `recompute`."""
 
 import json
+import random
 from pathlib import Path
 
 import jobs
+import numpy as np
 import pytest
 import ranks
 import torch
@@ -85,6 +87,9 @@ def test_others_are_not_left_waiting_inside_a_synchronised_batch_norm(where):
 
 def test_a_sharded_run_stops_clearly():  # pitfall 14
     assert all("smaller micro_batch" in text for text in ranks.fail(2, hungry, fits=6, culprit=1, shard=True))
+    ranks.run(2, hungry, fits=6, culprit=1, shard=True)
+    hungry(out="roomy")
+    jobs.assert_close("run", "roomy")
 
 
 @jobs.needs_compiler
@@ -163,3 +168,25 @@ def test_recompute_compiles():
     job(recompute=True, compile=True)
     jobs.assert_close("run", "plain")
     assert "compiled whole" in jobs.log()
+
+
+class Dense(nn.Linear):
+    def __init__(self, inputs):
+        super().__init__(inputs, 3)
+        self.activation = nn.Tanh()
+
+    def forward(self, features):
+        return self.activation(super().forward(torch.cat(features, 1)) * random.random() * np.random.rand())
+
+
+def test_recompute_replays_pythons_draws_and_a_list_that_grew():
+    def loss(blocks, batch):
+        features = [batch[0]]
+        for block in blocks:
+            features.append(block(features=features))
+        return Mean(features[-1].square())
+
+    for out, recompute in (("plain", False), ("run", True)):
+        torch.manual_seed(0)
+        jobs.fit(nn.ModuleList([Dense(4), Dense(7), Dense(10)]), loss, recompute=recompute, out=out)
+    jobs.assert_identical("run", "plain")

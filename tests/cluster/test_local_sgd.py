@@ -55,3 +55,13 @@ def test_it_continues_on_another_number_of_processes():
 
 def test_each_process_needs_samples():
     assert "Raise batch_size" in ranks.fail(3, job, batch_size=2)[0]
+
+
+def constant(model, batch):
+    return 1.0
+
+
+def test_an_early_stop_between_meetings_leaves_one_model():
+    ranks.run(2, job, metrics=constant, best="min", patience=1, eval_every=2)
+    assert "Stopped early at step 4" in jobs.log()
+    torch.testing.assert_close(torch.load("0.pt"), torch.load("1.pt"), rtol=0, atol=0)

@@ -242,3 +242,32 @@ def test_the_command_starts_its_own_processes():
     done = jobs.command("train", "line.py:Line", "--nproc", 2, "--out", "run")
     jobs.assert_close("run", "one")
     assert done.stderr.count("Finished") == 1 and "processes=2" in done.stderr
+
+
+class Noisy(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        for parameter in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+            parameter.sub_(parameter.grad + torch.randn_like(parameter), alpha=0.01)
+
+
+def noisy(**settings):
+    """An optimizer and a validation collate function that draw, and a layer that is thawed on the way."""
+    model = jobs.network()
+
+    def thaw(step):
+        model[0].requires_grad_(step.index > 3)
+        return 1.0
+
+    def collate(samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return x + torch.randn_like(x), y
+
+    options = {"scheduler": thaw, "collate": collate, "validation": jobs.points(19)}
+    jobs.fit(model, optimizer=Noisy(model.parameters()), **options | settings)
+
+
+def test_draws_outside_the_forward_pass_do_not_depend_on_the_layout():
+    noisy(out="one")
+    ranks.run(2, noisy, micro_batch=3)
+    jobs.assert_close("run", "one")

@@ -103,3 +103,24 @@ def test_several_phases():
     without_penalty(out="one")
     ranks.run(2, without_penalty, shard=True)
     jobs.assert_close("run", "one")
+
+
+def two_heads(norm=False, **settings):
+    """Each of two processes uses only its own head."""
+    torch.manual_seed(0)
+    model = nn.Module()
+    model.a, model.b = (nn.BatchNorm1d(4) if norm else nn.Linear(4, 4) for _ in range(2))
+    x = jobs.points(8).tensors[0]
+
+    def loss(model, index):
+        heads = [(model.a, index[index < 4]), (model.b, index[index >= 4])]
+        return Mean(torch.cat([head(x[rows]) for head, rows in heads if len(rows)]).square())
+
+    jobs.fit(model, loss, torch.arange(8), shuffle=False, **settings)
+
+
+def test_parameters_that_only_one_process_uses():
+    two_heads(out="one")
+    ranks.run(2, two_heads, shard=True)
+    jobs.assert_close("run", "one")
+    assert "different batch-norm layers" in ranks.fail(2, two_heads, norm=True, sync_batch_norm=True, out="norm")[0]

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Shard
-from torch.optim import SGD, Optimizer
+from torch.optim import LBFGS, SGD, Adafactor, Optimizer, SparseAdam
 
 from onward.blocks import blocks_of
 from onward.cluster.world import World
+from onward.errors import OnwardError
 
 
 class _Root(nn.Module):
@@ -39,6 +41,11 @@ class Shards:
     @contextlib.contextmanager
     def installed(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
         """Afterwards the modules are plain again, with whole weights where they were before."""
+        if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+            raise OnwardError("shard=true needs a later torch, such as 2.14. Upgrade it, or leave out shard.")
+        if whole := [o for o in optimizers if isinstance(o, Adafactor | LBFGS | SparseAdam)]:
+            raise OnwardError(f"{type(whole[0]).__name__} needs whole tensors. Leave out shard, or use AdamW or SGD.")
+        warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP_Root\) returned a view")  # none is changed
         layers = list(self.root.parts.modules())
         plain = [(type(layer), {k: copy.copy(v) for k, v in vars(layer).items() if "hook" in k}) for layer in layers]
         attributes = [set(vars(layer)) for layer in layers]
@@ -79,6 +86,8 @@ class Shards:
                 # The engine has already divided by the global denominators.
                 sharded.set_gradient_divide_factor(1.0)
                 sharded.set_force_sum_reduction_for_comms(True)
+                # Or processes that used different parameters would add up unrelated gradients.
+                sharded.set_reduce_scatter_unused_params(True)
 
     def _swap(self, optimizer: Optimizer, new: dict[Any, Any]) -> None:
         for group in optimizer.param_groups:

@@ -88,11 +88,13 @@ class World:
     def barrier(self) -> None:
         self.add(torch.zeros(1, device="cpu"))
 
-    def copy_leaders(self, tensors: Sequence[Tensor]) -> None:
-        """Overwrite tensors with the leader's."""
+    def copy_leaders(self, tensors: Sequence[Tensor], placed: bool = True) -> None:
+        """Overwrite tensors with the leader's. Hosts carry those not yet `placed` on the run's device."""
         for flat in flattened(tensors) if self.size > 1 else ():
+            message = flat if placed else flat.cpu()
             with self._waiting():
-                dist.broadcast(flat.view(torch.uint8), 0, self.host if flat.is_cpu else None)
+                dist.broadcast(message.view(torch.uint8), 0, self.host if message.is_cpu else None)
+            flat.copy_(message)
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         for flat in flattened(tensors):
@@ -160,7 +162,9 @@ def join(place: Placement, backend: str, device: torch.device, timeout: float) -
                 f"{str(error).splitlines()[0]}\nCheck that all were started and can reach it, or raise timeout."
             ) from None
         atexit.register(_leave)
-    return World(place.rank, place.size, *_host_groups(dist.group.WORLD))
+    world = World(place.rank, place.size, *_host_groups(dist.group.WORLD))
+    world.add(torch.zeros(1, device=device))  # NCCL takes its memory at first use, which must not be at the peak
+    return world
 
 
 @functools.cache
@@ -204,7 +208,7 @@ def watched(world: World, timeout: float, record: Callable[[str], None]) -> Iter
     try:
         yield
         world.barrier()
-    except Exception as error:
+    except BaseException as error:
         if (first := watch.blame(error)) is error:
             raise
         raise first from None

@@ -83,7 +83,8 @@ def _own_batches(crew: Crew, feed: Feed) -> Iterator[tuple[int, list[Piece]]]:
             pieces = next(batches, None)
             if not (any(world.gather(pieces is not None)) if spare else pieces):
                 return
-            yield number, pieces or spare or []
+            own = pieces or []
+            yield number, own + spare[:1] * (feed.rounds - len(own)) if spare else own
 
 
 def _measured(

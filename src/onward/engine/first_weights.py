@@ -45,7 +45,7 @@ class FirstWeights:
             states = {holdings.main: {plain_key(key): value for key, value in read_file(self.path).items()}}
         holdings.load_state_dict(states, self.path)
         holdings.start_averages(loaded=list(states))
-        world.copy_leaders(holdings.tensors())
+        world.copy_leaders(holdings.tensors(), placed=False)
         if self.path:
             for driver in timeline.drivers.values():
                 driver.forget()

@@ -54,7 +54,9 @@ class Trainer:
     def __init__(self, crew: Crew, path: Path, tiers: Tiers, about: dict[str, Any]) -> None:
         self.crew, self.world, self.timeline, self.settings = crew, crew.world, crew.timeline, crew.timeline.settings
         self.path, self.tiers, self.about, self.journal = path, tiers, about, tiers.journal
-        self.memory = Remembered(path, about["hardware"], writes=self.world.leads)
+        own_rank = self.world.rank if crew.synchronizer else 0
+        self.journal.warns_alone = bool(own_rank)
+        self.memory = Remembered(path, about["hardware"], own_rank, writes=crew.writers() is not None)
         self.done = 0
         self.best = Best()
         self.meter = Meter(self.timeline, self.journal)
@@ -113,6 +115,8 @@ class Trainer:
 
                 scores = self.evaluate(leg) if leg.evals else {}
                 last = self.done == leg.stop or bool(scores and self.out_of_patience)
+                if last and self.crew.synchronizer:  # an early stop comes between meetings
+                    self.world.copy_leaders(self.timeline.holdings.changing())
                 if last or scores or self.done % settings.log_every == 0:
                     self.log(leg, scores, last)
                 if last or requests.save or self.done % settings.save_every == 0 or self.best.step == self.done:

@@ -51,8 +51,10 @@ def shrink(feed: Feed, cause: str) -> None:
 class Remembered:
     """`memory.json`: for each stage, the largest piece known to fit on the hardware that the file names."""
 
-    def __init__(self, run: Path, hardware: dict[str, Any], writes: bool) -> None:
-        self.path, self.hardware, self.writes = run / "memory.json", hardware, writes
+    def __init__(self, run: Path, hardware: dict[str, Any], own_rank: int, writes: bool) -> None:
+        """`own_rank` is 0 unless this process cuts its batches by itself, as under local SGD."""
+        self.path = run / (f"memory-{own_rank}.json" if own_rank else "memory.json")
+        self.hardware, self.writes = hardware, writes
         self.sizes: dict[str, int] = {}
         with contextlib.suppress(OSError, ValueError, LookupError):
             saved = json.loads(self.path.read_text(encoding="utf-8"))

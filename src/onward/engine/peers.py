@@ -22,12 +22,14 @@ class FlatGradients:
     """One optimizer's gradients side by side, with room behind them, so that one all-reduce carries everything."""
 
     def __init__(self, parameters: Sequence[Tensor], device: torch.device) -> None:
-        self.parameters, self.device, self.on_host = parameters, device, device.type == "cpu"
+        self.candidates, self.device, self.on_host = parameters, device, device.type == "cpu"
         self.dtype = functools.reduce(torch.promote_types, (p.dtype for p in parameters), torch.float32)
-        self.length = sum(parameter.numel() for parameter in parameters)
         self._allocate(1024)
 
     def _allocate(self, room: int) -> None:
+        self.trainable = [parameter.requires_grad for parameter in self.candidates]
+        self.parameters = list(itertools.compress(self.candidates, self.trainable))
+        self.length = sum(parameter.numel() for parameter in self.parameters)
         self.flat = torch.zeros(self.length + room, dtype=self.dtype, device=self.device)
         parts = self.flat[: self.length].split([parameter.numel() for parameter in self.parameters])
         # A gradient has its parameter's strides, which fused optimizers rely on.
@@ -38,6 +40,8 @@ class FlatGradients:
 
     def kinds(self) -> list[bool]:
         """For each parameter, whether it has a gradient here; then, whether that is sparse."""
+        if self.trainable != [parameter.requires_grad for parameter in self.candidates]:  # a layer was thawed or frozen
+            self._allocate(1024)
         gradients = [parameter.grad for parameter in self.parameters]
         return [g is not None for g in gradients] + [g is not None and g.is_sparse for g in gradients]
 
@@ -97,11 +101,8 @@ class Peers:
             with retriable():
                 yield
         except TooLarge as error:
-            if self.sharded:
-                raise OnwardError(
-                    f"Out of memory ({error}). With shard=true the step cannot be retried, as the other processes are "
-                    "waiting inside it. Run the same command with a smaller micro_batch, or with recompute=true."
-                ) from None
+            if self.sharded:  # the others are waiting inside the pass
+                raise
             self.failure = f"process {self.world.rank}: {error}"
 
     def add(self, terms: Terms, gradients: bool = False, factor: Any = None, alike: bool = True) -> tuple[Terms, bool]:

@@ -142,10 +142,15 @@ class PhaseRunner:
             return repeat.row[0] / repeat.row[len(repeat.names)]
 
         report, factor = self._fill_gradients(pieces, key, before)
+        if self.no_rule:  # an optimizer may draw, and must draw the same on every process
+            seed_all(key, self.hardware.device)
         try:
-            self.driver.step(report.ok, factor, again)
+            with retriable():
+                self.driver.step(report.ok, factor, again)
         except TooLarge as error:
-            raise OnwardError(f"Out of memory inside the optimizer's step ({error}). Lower micro_batch.") from None
+            raise OnwardError(
+                f"Out of memory inside the optimizer's step ({error}). Try shard=true, or lower micro_batch."
+            ) from None
         if self.scaler is not None:
             self.scaler.update(report.ok)
         self._undo([])

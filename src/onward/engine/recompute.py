@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import math
+import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -35,7 +37,9 @@ def recomputing(modules: Sequence[nn.Module]) -> Iterator[None]:
         yield
     finally:
         for block, earlier in own.items():
-            vars(block).update(forward=earlier) if earlier else vars(block).pop("forward")
+            del block.forward
+            if earlier:
+                block.forward = earlier
 
 
 def _segments(stack: Any) -> list[tuple[Callable[..., Any], Buffers]]:
@@ -53,26 +57,49 @@ def _in_segments(segments: Sequence[tuple[Callable[..., Any], Buffers]], x: Any)
 
 
 def _checkpointed(forward: Callable[..., Any], buffers: Buffers, /, *arguments: Any, **keywords: Any) -> Any:
-    if torch.compiler.is_compiling():  # the compiler changes each buffer once by itself
-        return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
-    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+    compiling = torch.compiler.is_compiling()
+    if not compiling and (not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()):
         return forward(*arguments, **keywords)
+    arguments, keywords = tuple(map(_as_it_is_now, arguments)), {k: _as_it_is_now(v) for k, v in keywords.items()}
+    if compiling:  # the compiler changes each buffer once by itself
+        return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
     contexts = contextlib.nullcontext(), _Rewound(buffers)
-    return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False, context_fn=lambda: contexts)
+    # Passed by position, where torch looks for the devices whose generators it must rewind.
+    return checkpoint(
+        lambda arguments, keywords: forward(*arguments, **keywords),
+        arguments,
+        keywords,
+        use_reentrant=False,
+        context_fn=lambda: contexts,
+    )
+
+
+def _as_it_is_now(argument: Any) -> Any:
+    """DenseNet grows a list after passing it, and a Hugging Face block would fill its generation cache twice."""
+    if type(argument) in (list, dict):
+        return type(argument)(argument)
+    return None if type(argument).__module__ == "transformers.cache_utils" else argument
 
 
 class _Rewound:
-    """The second run sees the buffers that the first saw, and leaves no trace in them."""
+    """The second run sees the buffers and the generators that the first saw, and leaves no trace in them."""
 
     def __init__(self, buffers: Buffers) -> None:
         self.then = buffers.snapshot()
         self.now: Snapshot = []
+        self.draws_then = self.draws_now = random.getstate(), np.random.get_state()
 
     def __enter__(self) -> None:
         self.now = [(owner, name, owner[name]) for owner, name, _ in self.then]
-        for owner, name, saved in self.then:
-            owner[name] = saved.clone()
+        self.draws_now = random.getstate(), np.random.get_state()
+        self._go_to([(owner, name, saved.clone()) for owner, name, saved in self.then], self.draws_then)
 
     def __exit__(self, *_: object) -> None:
-        for owner, name, current in self.now:
-            owner[name] = current
+        self._go_to(self.now, self.draws_now)
+
+    @staticmethod
+    def _go_to(buffers: Snapshot, draws: tuple[Any, Any]) -> None:
+        for owner, name, tensor in buffers:
+            owner[name] = tensor
+        random.setstate(draws[0])
+        np.random.set_state(draws[1])

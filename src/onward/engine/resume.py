@@ -110,7 +110,7 @@ class Earlier:
             journal.info(f"Changed from step {self.done}: {line}")
         if self.meta["hardware"] != self.about["hardware"]:
             journal.info(
-                "The hardware settings differ from the checkpoint's, so results agree to rounding, not to the bit."
+                "The hardware settings differ from the checkpoint's: the samples are the same, but not the bits."
             )
         elif not self.timeline.settings.threads:
             torch.set_num_threads(self.meta["threads"])  # sums round differently with another number of threads

@@ -100,7 +100,7 @@ def _recording_failure(journal: Journal) -> Iterator[None]:
     except PeerLost:
         journal.record("Lost contact with another process.")
         raise
-    except Exception as error:  # where, but not the message, which may quote anything
+    except BaseException as error:  # where, but not the message, which may quote anything
         journal.record(f"Failed with {type(error).__name__}:\n{''.join(traceback.format_tb(error.__traceback__))}")
         raise
 

@@ -19,6 +19,7 @@ from onward.engine.phase import Context, PhaseRunner
 from onward.engine.tiers import Tiers
 from onward.engine.timeline import Leg
 from onward.engine.verdict import Report
+from onward.errors import OnwardError
 from onward.plan import Update
 
 
@@ -96,6 +97,12 @@ class Stepper:
             except TooLarge as error:
                 cause = str(error)
             shrink(feed, cause)
+            if feed.place.in_step:
+                self.memory.record(self.leg.prefix, feed.largest)
+                raise OnwardError(
+                    f"Out of memory ({cause}). With shard=true a step cannot be retried. The same command continues "
+                    f"with a smaller micro_batch, {feed.largest}."
+                )
             pieces, shrunk = feed.recut(pieces), True
             self.context.split_unasked = not self.leg.settings.micro_batch
             self.tiers.resized(self.leg.prefix, feed, pieces)

@@ -126,9 +126,13 @@ class Timeline:
             feed.require(settings.micro_batch)
         evals = {}
         for evaluation in stage.evals:
-            size = max(1, feed.largest // evaluation.data.group) * evaluation.data.group
+            # A collate function may draw, so its batches must not depend on the hardware.
+            size = min(feed.first.batch_size, 256) if evaluation.data.collate else feed.largest
+            size = max(1, size // evaluation.data.group) * evaluation.data.group
             source = open_in_order(evaluation.data, evaluation.name, size, settings.seed, device)
             evals[evaluation] = Feed({evaluation.name: source}, False, Place(), workers, settings.timeout)
+            if evaluation.data.collate and not evaluation.data.batch_size:
+                evals[evaluation].limit(feed.largest)
 
         positions = dict.fromkeys(sources, 0)
         for earlier in self.legs:

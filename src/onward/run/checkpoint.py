@@ -1,5 +1,6 @@
 """One checkpoint on disk: `meta.json`, a safetensors file for each part of the state, and `SHA256SUMS`."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -40,6 +41,7 @@ def write_parts(directory: Path, parts: Mapping[str, Part], rank: int) -> dict[s
     for name, part in parts.items():
         path = directory / file_of(name, rank)
         save_file(part.tensors, path, {"tree": json.dumps(part.tree)})
+        path.chmod(directory.stat().st_mode & 0o666)  # safetensors would let only the owner read it
         sync(path)
         sums[path.name] = digest(path)
     return sums
@@ -129,3 +131,13 @@ def checkpoints_in(run: Path) -> dict[int, Checkpoint]:
     named = (re.fullmatch(r"step-(\d+)", path.name) for path in (run / "checkpoints").glob("step-*"))
     steps = sorted(((int(match[1]), match[0]) for match in named if match), reverse=True)
     return {step: Checkpoint(run / "checkpoints" / name) for step, name in steps}
+
+
+def best_saved(checkpoints: Mapping[int, Checkpoint], seen_from: Checkpoint) -> int | None:
+    """The step that a checkpoint calls the best or, if that one could not be saved, the best before it that was."""
+    best = seen_from.meta["best"]["step"]
+    for step, checkpoint in checkpoints.items():
+        with contextlib.suppress(Damaged):
+            if best is not None and step <= best and checkpoint.meta["best"]["step"] == step:
+                return step
+    return None

@@ -19,6 +19,7 @@ class Journal:
 
     def __init__(self, path: Path | None = None, quiet: bool = False) -> None:
         self.path, self.quiet = path, quiet
+        self.warns_alone = False  # whether this process has troubles that the leader does not hear of
         self.told: set[str] = set()
         self.bar: Progress | None = None
         self.next_line = 0.0
@@ -58,6 +59,8 @@ class Journal:
                 print(message, file=sys.stderr, flush=True)
 
     def warn(self, message: str) -> None:
+        if self.quiet and self.warns_alone:
+            self.record(f"Warning from another process: {message}")
         self.info(f"Warning: {message}")
 
     def once(self, message: str) -> None:

@@ -1,5 +1,6 @@
 """Saving in the background. Training waits only while the state is copied to spare memory."""
 
+import contextlib
 import json
 import mmap
 import shutil
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from onward.cluster.watch import pulse
 from onward.cluster.world import World
-from onward.run.checkpoint import FORMAT, Damaged, Part, checkpoints_in, seal, write_parts
+from onward.run.checkpoint import FORMAT, Damaged, Part, best_saved, checkpoints_in, seal, write_parts
 from onward.run.files import sync
 from onward.run.journal import Journal
 from onward.run.metrics import MetricLog
@@ -117,14 +118,14 @@ class Saver:
 
     def _prune(self, trash: Path) -> None:
         """Keep the newest, and whichever each of those calls the best, in case the run must go back to it."""
-        checkpoints, kept, sound = checkpoints_in(self.run), set(), 0
+        checkpoints, sound = checkpoints_in(self.run), 0
+        kept: set[int | None] = set()
         for step, checkpoint in checkpoints.items():
             if sound < self.keep:
-                try:
-                    kept |= {step, checkpoint.meta["best"]["step"]}
+                kept.add(step)
+                with contextlib.suppress(Damaged):
+                    kept.add(best_saved(checkpoints, checkpoint))
                     sound += 1
-                except Damaged:
-                    kept.add(step)
             elif step not in kept:
                 shutil.rmtree(checkpoint.path.rename(trash))  # renamed first, so that none is ever half deleted
 

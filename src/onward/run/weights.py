@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from onward.errors import OnwardError
-from onward.run.checkpoint import SUMS, Checkpoint, Damaged, checkpoints_in
+from onward.run.checkpoint import SUMS, Checkpoint, Damaged, best_saved, checkpoints_in
 from onward.run.files import replacing, writable
 from onward.run.journal import Journal
 
@@ -50,8 +50,10 @@ def locate(path: Path, at: str, journal: Journal) -> Checkpoint:
             raise OnwardError(f"{path} has no checkpoint. Give the directory of a run that has saved one.")
         if at == "last":
             return found
-        if (best := found.meta["best"]["step"]) is None:
+        if (best := best_saved(checkpoints, found)) is None:
             raise OnwardError(f"No eval of {path} has named a best checkpoint. Use --at last.")
+        if best != found.meta["best"]["step"]:
+            journal.warn(f"The best step, {found.meta['best']['step']}, is not saved. Using the best before it.")
         at = str(best)
     if not at.isdecimal() or int(at) not in checkpoints:
         raise OnwardError(f"--at: {path} has no checkpoint {at}. Use best, last or one of {sorted(checkpoints)}.")
