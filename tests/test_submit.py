@@ -63,6 +63,7 @@ def test_one_process_for_each_gpu():
     ("status", "job", "expected"),
     [
         (140, {"JobState": "RUNNING"}, True),
+        (140, {"JobState": "SIGNALING"}, True),
         (143, {"JobState": "RUNNING", "PreemptTime": "2025-01-01T00:00:00"}, True),
         (143, {"JobState": "COMPLETING", "Reason": "TimeLimit"}, True),
         (0, {"JobState": "RUNNING", "PreemptTime": "2025-01-01T00:00:00"}, False),

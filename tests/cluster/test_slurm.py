@@ -21,6 +21,7 @@ sys.path.insert(0, {str(Path(jobs.__file__).parent)!r})
 import jobs
 jobs.fit(steps=20, batch_size=7, log_every=5, out=sys.argv[1] if sys.argv[1:] else None)
 """
+UNDER_WAY = ("RUNNING", "SIGNALING", "CONFIGURING", "COMPLETING")
 PLACE = "import os; from onward.cluster.placement import find_placement as f; p = f(os.environ); print(p.rank, p.size)"
 
 
@@ -45,14 +46,14 @@ def submit(*arguments):
 
 
 def ending(job):
-    wait_for(lambda: field(job, "JobState") not in ("PENDING", "RUNNING", "COMPLETING"))
+    wait_for(lambda: field(job, "JobState") not in ("PENDING", *UNDER_WAY))
     return field(job, "JobState"), int(field(job, "Restarts"))
 
 
 def wait_for_requeue(job, restarts):
-    wait_for(lambda: field(job, "JobState") not in ("RUNNING", "COMPLETING") or field(job, "Restarts") == str(restarts))
+    wait_for(lambda: field(job, "JobState") not in UNDER_WAY or field(job, "Restarts") == str(restarts))
     wait_for(lambda: field(job, "JobState") != "COMPLETING")
-    assert (field(job, "JobState"), field(job, "Restarts")) == ("PENDING", str(restarts))
+    assert field(job, "JobState") in ("PENDING", "RUNNING") and field(job, "Restarts") == str(restarts)
 
 
 def wait_for_progress(run):

@@ -13,6 +13,7 @@ import time
 from collections.abc import Mapping
 
 _WARNED = (128 + signal.SIGUSR1, 128 + signal.SIGUSR2)
+_RUNNING = ("RUNNING", "SIGNALING")  # the second while Slurm is delivering a signal
 _ATTEMPTS = 4
 
 
@@ -24,7 +25,7 @@ def cut_short(status: int, job: Mapping[str, str]) -> bool:
     """
     if status == 0:
         return False
-    if job.get("JobState") == "RUNNING":
+    if job.get("JobState") in _RUNNING:
         return status in _WARNED or job.get("PreemptTime", "None") != "None"
     return job.get("Reason") == "TimeLimit"
 
@@ -40,7 +41,7 @@ def requeue(status: int, most: int) -> None:
         return
     print(f"Requeueing job {number}.", flush=True)
     # `Incomplete` leaves the job alone if it has been cancelled this very moment.
-    _scontrol("requeue", *["Incomplete"] * (job["JobState"] == "RUNNING"), number)
+    _scontrol("requeue", *["Incomplete"] * (job["JobState"] in _RUNNING), number)
 
 
 def _scontrol(*arguments: str) -> str:
