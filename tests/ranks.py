@@ -10,6 +10,8 @@ import jobs
 import psutil
 import torch
 
+from onward.cluster import watch
+
 LINE = """
 import torch, onward
 
@@ -90,6 +92,7 @@ def crash(count, job, /, at, **settings):
 
 def _crashing(doomed, at, **settings):
     """All stop at the same step, but only the first to say so gets its own exception back."""
+    watch.end_process = lambda cause: None  # or the watchdog would race a slower process to its own crash
     try:
         jobs.crashing(doomed, at, **settings)
     except jobs.onward.OnwardError as error:
