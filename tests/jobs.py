@@ -256,3 +256,21 @@ def command(*arguments, fails=False):
     assert (done.returncode != 0) == fails, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def reference(recipe, kind):
+    """Runs a test on each of a recipe's reference cases of this kind, as `given` and `expected`."""
+    cases = json.loads((Path(__file__).parent / recipe / "reference.json").read_text())["cases"]
+    chosen = [pytest.param(case["inputs"], case["expected"], id=case["id"]) for case in cases if case["kind"] == kind]
+    assert chosen
+    return pytest.mark.parametrize(("given", "expected"), chosen)
+
+
+def refused(line, message):
+    with pytest.raises(onward.OnwardError, match=message):
+        cli(line)
+
+
+def commands(lines):
+    for line in lines:
+        cli(line)

@@ -55,6 +55,7 @@ def start(count, job, /, **settings):
         place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
         place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         environment = {name: str(value) for name, value in place.items()} if count > 1 else {}
+        environment["ONWARD_CACHE"] = os.environ.get("ONWARD_CACHE", "")
         processes.append(jobs.processes.Process(target=_as_rank, args=(environment, Path.cwd(), job, settings)))
         processes[-1].start()
     return processes

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onward import OnwardError
-from onward.data.order import Order
+from onward.data.order import BucketOrder, Order
 from onward.data.seeding import key_for, mix
 
 keys = st.integers(0, 2**64 - 1)
@@ -51,3 +51,15 @@ def test_python_and_numpy_derive_the_same_seed(key, position):
 def test_seeds_are_splitmix64():
     assert mix(0, 0) == 0xE220A8397B1DCDAF
     assert key_for(0, "order", "a") != key_for(0, "order", "b")
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.integers(1, 5), st.integers(0, 3))
+def test_a_batch_is_from_one_bucket_and_every_sample_has_its_share(buckets, batch_size, rounds):
+    size, buckets = len(buckets), np.array(buckets)
+    order = BucketOrder(7, buckets, size, batch_size, shuffle=True)
+    starts = (rounds * size + np.arange(size)) * batch_size
+    batches = [order.indices(start, start + batch_size) for start in starts.tolist()]
+    assert all(len(set(buckets[batch])) == 1 for batch in batches)
+    for bucket in set(buckets):
+        members, taken = np.flatnonzero(buckets == bucket), [b for b in batches if buckets[b[0]] == bucket]
+        assert (np.sort(np.concatenate(taken).reshape(batch_size, -1)) == members).all()  # whole passes, in turn

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onward import keyed as keyed
+    from onward import winograd as winograd
     from onward.average import ema as ema
     from onward.engine.loop import Result as Result
     from onward.engine.start import train as train
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from onward.plan import Stream as Stream
     from onward.plan import Update as Update
     from onward.recipe import Recipe as Recipe
+    from onward.settings import Listed as Listed
     from onward.settings import Section as Section
     from onward.short import fit as fit
 
@@ -36,15 +38,16 @@ _HOMES = {
     "picture": ["Picture"],
     "plan": ["Eval", "Phase", "Seeds", "Stage", "Step", "Stream", "Update"],
     "recipe": ["Recipe"],
-    "settings": ["Section"],
+    "settings": ["Listed", "Section"],
     "short": ["fit"],
 }
-__all__ = ["keyed", *(name for names in _HOMES.values() for name in names)]
+_MODULES = ("keyed", "winograd")
+__all__ = [*_MODULES, *(name for names in _HOMES.values() for name in names)]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "keyed":
-        return import_module("onward.keyed")
+    if name in _MODULES:
+        return import_module(f"onward.{name}")
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(import_module(f"onward.{home}"), name)

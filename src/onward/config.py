@@ -13,7 +13,7 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import YAMLError
 
 from onward.errors import OnwardError
-from onward.settings import LENGTHS, validate
+from onward.settings import LENGTHS, Model, validate
 
 if TYPE_CHECKING:
     from onward.recipe import Recipe
@@ -93,6 +93,9 @@ class Config:
         """The typed settings, and the name by which to find their class again."""
         if not (name := self.values.get("recipe")):
             raise OnwardError("The settings name no recipe. Add `extends: <preset>` or `recipe: file.py:name`.")
+        return self.typed(_recipe_class(str(name)), without="recipe"), str(name)
+
+    def typed(self, model: type[Model], without: str = "") -> Model:
         nested: dict[str, Any] = {}
         for key, value in self.values.items():
             *sections, last = key.split(".")
@@ -100,8 +103,8 @@ class Config:
             for section in sections:
                 target = target.setdefault(section, {})
             target[last] = value
-        del nested["recipe"]
-        return validate(_recipe_class(str(name)), nested, self.origins), str(name)
+        nested.pop(without, None)
+        return validate(model, nested, self.origins)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

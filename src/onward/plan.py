@@ -59,6 +59,7 @@ class Stream:
         group: Runs of this many samples are never split.
         collate: Turns a list of samples into a batch.
         sample_weights: Draw with replacement, in proportion to these, in place of a shuffle.
+        buckets: A number for each sample. A batch holds samples of one number, such as the upright images.
         shuffle: False keeps the data set's order. Evaluation always does.
     """
 
@@ -68,9 +69,12 @@ class Stream:
     group: int = 1
     collate: Callable[[list[Any]], Any] | None = None
     sample_weights: Any = None
+    buckets: Any = None
     shuffle: bool = True
 
     def __post_init__(self) -> None:
+        if self.buckets is not None and self.sample_weights is not None:
+            raise OnwardError("A Stream takes buckets or sample_weights, not both.")
         _require_positive(self, "batch_size", "group")
 
 
@@ -171,6 +175,7 @@ class Stage:
         data: One stream, whose batches the losses get as they are, or several by name, which they get as a dict.
             Samples and epochs are counted on the first.
         schedules: Functions from the `Step` to a number, which losses and updates read as `step["name"]`.
+        notes: Lines for the log at each start, such as what was found in the data.
         steps, samples, epochs: The length, in one of the three. A length in the settings is that of the whole run,
             which cuts it short or stretches its last stage.
     """
@@ -181,6 +186,7 @@ class Stage:
     updates: Sequence[Update] = ()
     evals: Sequence[Eval] = ()
     schedules: Mapping[str, Schedule] = field(default_factory=dict)
+    notes: Sequence[str] = ()
     steps: int | None = None
     samples: int | None = None
     epochs: float | None = None

@@ -24,6 +24,17 @@ from onward.errors import OnwardError
 LENGTHS = ("steps", "samples", "epochs")
 
 Model = TypeVar("Model", bound=BaseModel)
+Item = TypeVar("Item")
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+#: The type of a setting with several values, which may be written as [1, 2], as 1,2 or, if there is one, as 1.
+Listed = Annotated[tuple[Item, ...], BeforeValidator(_as_list)]
 
 
 class Section(BaseModel):
@@ -41,6 +52,8 @@ class Section(BaseModel):
                 raise ValueError("should be a number, not true or false")
             if isinstance(value, str) and str not in kinds and re.fullmatch(r"[\d.]+e\+?\d{1,2}", value, re.IGNORECASE):
                 return float(value)  # so that 1e6 can be a whole number
+        if isinstance(value, str) and value.isdecimal() and any(type(k) is int and str(k) == value for k in kinds):
+            return int(value)  # one of a few allowed numbers
         if isinstance(value, str) and value not in kinds and value.lower() in kinds:
             return value.lower()
         if value is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
@@ -82,9 +95,7 @@ class Settings(Section):
     save_every: PositiveInt = Field(1000, description="Steps between checkpoints.")
     save_minutes: PositiveFloat = Field(15, description="The most minutes between checkpoints.")
     keep: PositiveInt = Field(3, description="How many of the latest checkpoints stay, besides the best.")
-    accept: Annotated[tuple[str, ...], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v)] = Field(
-        (), description="Keys whose change should not stop a run from continuing."
-    )
+    accept: Listed[str] = Field((), description="Keys whose change should not stop a run from continuing.")
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

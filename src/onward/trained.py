@@ -1,5 +1,6 @@
-"""Using a checkpoint of a recipe: its settings, its models, its scores and its samples."""
+"""Using a checkpoint of a recipe: its settings, its models and its scores."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ from onward.engine.hardware import Hardware
 from onward.engine.state import Holdings
 from onward.engine.timeline import Timeline
 from onward.errors import OnwardError
-from onward.picture import Picture
 from onward.plan import State
 from onward.recipe import Recipe
 from onward.run.checkpoint import Checkpoint
@@ -41,6 +41,7 @@ class Trained:
                 raise OnwardError(f"{key} is a setting of training. To change how samples are drawn, use sample.{key}.")
         here = {"device": "auto", "threads": None, "workers": None}  # this may be another machine
         self.recipe, _ = Config().merge(saved | here, str(checkpoint.path)).override(overrides).recipe()
+        vars(self.recipe)["found_facts"] = checkpoint.meta.get("found", {})
         self.hardware = Hardware.choose(self.recipe, Placement())
 
     def _load(self, holdings: Holdings) -> None:
@@ -63,10 +64,12 @@ class Trained:
                 scores |= evaluate(crew, leg, evaluation, self.step, self.checkpoint.meta["trained"], journal)
             return scores
 
-    def samples(self) -> Iterator[tuple[str, Picture]]:
+    @contextlib.contextmanager
+    def state(self) -> Iterator[State]:
+        """The trained models, on the device, in evaluation mode and without gradients."""
         with self.hardware.configured(self.recipe):
             state = first_state(self.recipe)
             holdings = Holdings([state])
             self._load(holdings)
             with holdings.evaluating(), self.hardware.autocast():
-                yield from self.recipe.samples_from(state)
+                yield state

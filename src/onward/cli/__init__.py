@@ -4,11 +4,11 @@ import sys
 
 import typer
 
-from onward.cli import evaluate, export, presets, sample, submit, train
+from onward.cli import backtranslate, evaluate, export, predict, presets, sample, submit, train
 from onward.errors import OnwardError
 
 app = typer.Typer(
-    help="Train, evaluate and sample. Killed anywhere, the same command continues the run.",
+    help="Train, evaluate, sample and predict. Killed anywhere, the same command continues the run.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # they print local variables, which may be secrets
@@ -19,7 +19,9 @@ app.command("train")(train.command)
 app.command("submit")(submit.command)
 app.command("eval")(evaluate.command)
 app.command("sample")(sample.command)
+app.command("predict")(predict.command)
 app.command("export")(export.command)
+app.command("backtranslate")(backtranslate.command)
 app.command("list")(presets.command)
 
 

@@ -20,9 +20,11 @@ def command(
 
     count = 0
     with Journal() as journal, journal.task("sample", None) as advance:
-        for name, picture in Trained(locate(run, at, journal), overrides or ()).samples():
-            with writable(out / f"{file_name(name)}.png") as path:
-                picture.save(path)
-            count += 1
-            advance(1)
+        trained = Trained(locate(run, at, journal), overrides or ())
+        with trained.state() as state:
+            for name, picture in trained.recipe.samples_from(state):
+                with writable(out / f"{file_name(name)}.png") as path:
+                    picture.save(path)
+                count += 1
+                advance(1)
     print(f"Wrote {count} pictures to {out}")

@@ -39,10 +39,11 @@ def command(
     from onward.cli.train import run_name
     from onward.cluster.submit import submit
     from onward.config import Config
+    from onward.run.files import files_named
 
     request = Request(nodes, nproc, gpus, cpus, memory, time, partition, account, warning, requeues, slurm or ())
     awaited = "dependency" in request.options()  # an earlier job may yet write the weights
-    if weights and not (weights.exists() or awaited or (out and (out / "checkpoints").exists())):
+    if weights and not (files_named(weights) or awaited or (out and (out / "checkpoints").exists())):
         raise OnwardError(f"--weights {weights} does not exist. Give a weights file, a checkpoint or a run.")
     settings, name = Config().read(config).override(overrides or ()), run_name(config)
     settings.recipe()  # a mistake shows now, not after hours in the queue

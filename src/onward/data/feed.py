@@ -62,8 +62,9 @@ def open_source(stream: Stream, name: str, batch_size: int | None, seed: int, de
             f"batch_size is {batch_size}, but the stream {name!r} comes in groups of {stream.group}. "
             f"Use a multiple of {stream.group}."
         )
-    if stream.sample_weights is not None and kind not in (TensorSource, DatasetSource):
-        raise OnwardError(f"sample_weights needs a map-style data set, which the stream {name!r} is not.")
+    for option in ("sample_weights", "buckets"):
+        if getattr(stream, option) is not None and kind not in (TensorSource, DatasetSource):
+            raise OnwardError(f"{option} needs a map-style data set, which the stream {name!r} is not.")
     source = kind(stream, name, batch_size, seed, device)
     if source.size == 0:
         raise OnwardError(f"The stream {name!r} is empty. Check where its {type(dataset).__name__} looks for data.")
@@ -74,6 +75,8 @@ def open_in_order(stream: Stream, name: str, batch_size: int | None, seed: int, 
     """A source for evaluation, which takes each sample once."""
     if isinstance(stream.dataset, Seeds):
         raise OnwardError(f"The eval {name!r} would never end, as Seeds() does not. Use torch.arange(count) as seeds.")
+    if stream.buckets is not None:
+        raise OnwardError(f"The eval {name!r} takes its samples in order. Leave out its buckets.")
     return open_source(dataclasses.replace(stream, shuffle=False, sample_weights=None), name, batch_size, seed, device)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from onward.data import batches
-from onward.data.order import Order
+from onward.data.order import BucketOrder, Order
 from onward.data.seeding import key_for, mix, seed_all
 from onward.data.source import Cutter, Loaded, Reader, Request, Source, one_thread
 from onward.data.workers import end_with_parent, supervised
@@ -25,7 +25,10 @@ class IndexedSource(Source):
     def __init__(self, stream: Stream, name: str, batch_size: int, seed: int, device: torch.device) -> None:
         super().__init__(stream, name, batch_size, seed, device)
         self.size = len(stream.dataset) if hasattr(stream.dataset, "__len__") else None
-        self.order = Order(key_for(seed, "order", name), self.size or 1, stream.shuffle, stream.sample_weights)
+        key = key_for(seed, "order", name)
+        self.order: Order | BucketOrder = Order(key, self.size or 1, stream.shuffle, stream.sample_weights)
+        if stream.buckets is not None and self.size:
+            self.order = BucketOrder(key, stream.buckets, self.size, batch_size, stream.shuffle)
 
     @abstractmethod
     def load(self, position: int, size: int, cutter: Cutter) -> Loaded: ...

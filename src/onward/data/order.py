@@ -34,6 +34,29 @@ class Order:
         return _permute(offsets, mix(self.key, passes), self.size) if self.shuffle else offsets
 
 
+class BucketOrder:
+    """Each bucket has an `Order` of its own. They take turns to fill a batch, evenly and in proportion to size."""
+
+    def __init__(self, key: int, buckets: Any, size: int, batch_size: int, shuffle: bool) -> None:
+        buckets = torch.as_tensor(buckets, device="cpu").numpy()
+        if buckets.shape != (size,):
+            raise OnwardError(f"buckets has shape {buckets.shape}; give one number for each of the {size} samples.")
+        sizes = np.unique(buckets, return_counts=True)[1]
+        self.members = np.split(np.argsort(buckets, kind="stable"), sizes.cumsum()[:-1])
+        self.orders = [Order(mix(key, number), count, shuffle) for number, count in enumerate(sizes.tolist())]
+        # In `size` batches, each bucket has as many turns as samples.
+        owners, turns = np.repeat(np.arange(len(sizes)), sizes), np.concatenate([np.arange(n) for n in sizes])
+        sequence = np.argsort((turns + 0.5) / sizes[owners], kind="stable")
+        self.owners, self.turns, self.batch_size = owners[sequence], turns[sequence], batch_size
+
+    def indices(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Of the batch that begins at `start`."""
+        rounds, slot = divmod(start // self.batch_size, len(self.owners))
+        members, order = self.members[self.owners[slot]], self.orders[self.owners[slot]]
+        position = (rounds * len(members) + int(self.turns[slot])) * self.batch_size
+        return members[order.indices(position, position + stop - start)]
+
+
 def _permute(values: NDArray[np.uint64], keys: NDArray[np.uint64], size: int) -> NDArray[np.uint64]:
     """A Feistel network permutes the next power of two; whatever lands beyond `size` goes through it again."""
     bits = max(5, (size - 1).bit_length())  # narrower networks shuffle unevenly

@@ -102,9 +102,13 @@ class Driver:
             self.optimizer.step()
 
     def forget(self) -> None:
-        """Drop what the optimizer learnt earlier in this process. Adagrad's state, made before any step, stays."""
-        if any(slots.get("step", 1) for slots in self.optimizer.state.values()):
-            self.optimizer.state.clear()
+        """Drop what the optimizer learnt earlier in this process. State made before any step stays: Adagrad's, whose
+        count is 0, and that of an Adam whose count was set ahead, whose moments are.
+        """
+        for slots in self.optimizer.state.values():
+            if slots.get("step", 1) and ("exp_avg_sq" not in slots or slots["exp_avg_sq"].any()):
+                self.optimizer.state.clear()
+                return
 
     def rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups if group.get("lr") is not None]

@@ -58,7 +58,7 @@ def _describe_leg(leg: Leg, timeline: Timeline, known: list[Any], read: set[str]
         stream, prefix = source.stream, f"{name}/" if leg.feed.by_name else ""
         facts[prefix + "batch_size"] = source.batch_size
         facts |= fingerprint(prefix + "data", stream.dataset) | {prefix + "data.size": source.size}
-        for option in ("group", "shuffle", "sample_weights", "collate"):
+        for option in ("group", "shuffle", "sample_weights", "buckets", "collate"):
             facts |= fingerprint(prefix + option, getattr(stream, option), known)
     for prefix, phase in leg.phases.items():
         facts |= fingerprint(prefix + "loss", phase.loss, known, read)

@@ -1,19 +1,24 @@
 """The weights that a new run begins with."""
 
 from pathlib import Path
+from typing import Any
 
 from onward.cluster.world import World
+from onward.data.seeding import key_for, seed_all
 from onward.engine.state import plain_key
 from onward.engine.timeline import Timeline
 from onward.errors import OnwardError
+from onward.readers.weights import read_file
+from onward.recipe import Recipe
 from onward.run.checkpoint import digest
+from onward.run.files import files_named
 from onward.run.journal import Journal
-from onward.run.weights import locate, read_file
+from onward.run.weights import locate
 
 
 class FirstWeights:
-    """Those of the file, checkpoint or run at `path`, or else the leader's. With a named run directory, `path` may be
-    gone by the time that the run restarts.
+    """Those of the file, checkpoint or run at `path`, or else the leader's, which a recipe may first fill. With a named
+    run directory, `path` may be gone by the time that the run restarts.
     """
 
     def __init__(self, path: Path | None, needed: bool) -> None:
@@ -21,8 +26,8 @@ class FirstWeights:
         if path and path.is_dir():
             self.checkpoint = locate(path, "last", Journal())
             self.identity = digest(self.checkpoint.verified("weights.safetensors"))[:16]
-        elif path and path.exists():
-            self.identity = digest(path)[:16]
+        elif path and (files := files_named(path)):
+            self.identity = "".join(digest(file)[:16] for file in files)
         elif needed:
             self._require()
 
@@ -31,22 +36,31 @@ class FirstWeights:
             raise OnwardError(f"weights: {self.path} does not exist. Give a weights file, a checkpoint or a run.")
 
     def apply(self, timeline: Timeline, world: World, journal: Journal) -> None:
-        holdings, states = timeline.holdings, {}
+        holdings, recipe = timeline.holdings, timeline.settings
         self._require()
-        if self.checkpoint:
-            saved = self.checkpoint.read("weights")
-            states = {name: state for name, state in saved.items() if name in holdings.entries}
-            if holdings.main not in states:
-                raise OnwardError(
-                    f"{self.path} has weights for {list(saved)}, but none named {holdings.main!r}. "
-                    "Write the right one to a file with `onward export --state`, and give that."
-                )
-        elif self.path:
-            states = {holdings.main: {plain_key(key): value for key, value in read_file(self.path).items()}}
+        states = self._read(self.path, timeline) if self.path else {}
         holdings.load_state_dict(states, self.path)
+        if isinstance(recipe, Recipe) and not self.path:
+            if not recipe.shard:  # with it, a whole model may not fit
+                holdings.to(timeline.hardware.device)
+            seed_all(key_for(recipe.seed, "first weights"), timeline.hardware.device)
+            world.from_leader(lambda: recipe.fill_first_weights(holdings.entries))
         holdings.start_averages(loaded=list(states))
         world.copy_leaders(holdings.tensors(), placed=False)
         if self.path:
             for driver in timeline.drivers.values():
                 driver.forget()
             journal.info(f"Starting at step 0 with the weights of {', '.join(states)} from {self.path}.")
+
+    def _read(self, path: Path, timeline: Timeline) -> dict[str, Any]:
+        holdings, recipe = timeline.holdings, timeline.settings
+        if not self.checkpoint:
+            weights = recipe.weights_from(holdings.entries, path) if isinstance(recipe, Recipe) else read_file(path)
+            return {holdings.main: {plain_key(key): value for key, value in weights.items()}}
+        saved = self.checkpoint.read("weights")
+        if holdings.main not in saved:
+            raise OnwardError(
+                f"{path} has weights for {list(saved)}, but none named {holdings.main!r}. "
+                "Write the right one to a file with `onward export --state`, and give that."
+            )
+        return {name: state for name, state in saved.items() if name in holdings.entries}

@@ -14,6 +14,7 @@ import torch
 
 from onward.cluster.placement import Placement, cpu_count
 from onward.data.seeding import generators_preserved
+from onward.engine.allocator import freed_memory_kept
 from onward.errors import OnwardError
 from onward.settings import Settings
 
@@ -97,6 +98,8 @@ class Hardware:
                 )
                 torch.use_deterministic_algorithms(True, warn_only=not settings.deterministic)
                 switch(torch.utils.deterministic, "fill_uninitialized_memory", False)
+            if self.device.type == "cpu":
+                undo.enter_context(freed_memory_kept())
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(settings.threads or torch.get_num_threads())
             undo.enter_context(generators_preserved(self.device))

@@ -1,6 +1,7 @@
 """One phase of one step: forward, backward, clipping and the optimizer, compiled as far as possible."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -60,7 +61,7 @@ class PhaseRunner:
     def apart(self) -> str | None:
         """Why the optimizer is not part of the compiled step."""
         if self.peers:
-            return "gradients are exchanged between them"
+            return "the processes exchange gradients in between"
         return self.no_rule or self.whole.failure or ("the batch is split" if self.context.feed.count > 1 else None)
 
     def tier(self) -> str | None:
@@ -188,7 +189,8 @@ class PhaseRunner:
         if self.whole.failure not in ABOUT_PYTHON and (layout := context.tiers.compiles(piece.batch)) is not None:
             terms = self.forward(layout, batch)
         if terms is None:
-            terms = context.crew.call(partial(self._terms, batch), counts=piece.share > 0)
+            with _explaining_batch_norm():
+                terms = context.crew.call(partial(self._terms, batch), counts=piece.share > 0)
         if context.split_unasked:
             _refuse_scalars(terms)
         return with_share(terms, piece.share)
@@ -202,6 +204,20 @@ class PhaseRunner:
         for parameter in self.driver.parameters:
             parameter.grad = None
         restore(buffers)
+
+
+@contextlib.contextmanager
+def _explaining_batch_norm() -> Iterator[None]:
+    """The engine chose the size of the piece, so it owes the user the remedy."""
+    try:
+        yield
+    except ValueError as error:
+        if "Expected more than 1 value per channel" not in str(error):
+            raise
+        raise OnwardError(
+            "A batch norm got one value for each channel. Give each pass of each process two samples (batch_size, "
+            "micro_batch), set sync_batch_norm=true for several processes, or freeze the layer's statistics."
+        ) from None
 
 
 def _refuse_scalars(terms: Terms) -> None:

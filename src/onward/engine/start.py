@@ -26,6 +26,7 @@ from onward.engine.tiers import Tiers
 from onward.engine.timeline import Timeline
 from onward.errors import Interrupted, OnwardError
 from onward.plan import Stage
+from onward.recipe import Recipe
 from onward.run import directory
 from onward.run.journal import Journal
 from onward.run.packing import pack
@@ -84,7 +85,9 @@ def launch(
             raise OnwardError(f"Process {world.rank} cannot see {path}. Put the run on a file system that all share.")
         journal.path = path / "log.txt"
         with journal, _recording_failure(journal):
-            trainer = _run(timeline, world, requests, path, {"config": config, "experiment": facts}, first, journal)
+            about = {"config": config, "experiment": facts}
+            about |= {"found": settings.found_facts} if isinstance(settings, Recipe) else {}
+            trainer = _run(timeline, world, requests, path, about, first, journal)
     if not trainer.finished:
         raise Interrupted(requests.stop or signal.SIGTERM)
     return trainer.result()
@@ -160,6 +163,8 @@ def _tell_start(trainer: Trainer, parameters: int) -> None:
     if hardware.precision == "fp32" and hardware.device.type == "cuda":
         journal.info("fp32 is kept exact, with TF32 off. precision=tf32 or bf16 is much faster on recent GPUs.")
     for leg in timeline.legs:
+        for note in leg.stage.notes:
+            journal.once(note)
         if leg.feed.active < size:
             journal.warn(f"A batch has enough for only {leg.feed.active} of the {size} processes. Raise batch_size.")
         for source in leg.feed.sources.values():

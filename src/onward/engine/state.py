@@ -12,6 +12,7 @@ from onward.average import Average
 from onward.engine.buffers import Buffers
 from onward.errors import OnwardError
 from onward.plan import State, Update
+from onward.readers.weights import require_fit
 from onward.run.fingerprint import sketch
 
 LOOSE = "loose_parameters"
@@ -84,25 +85,16 @@ class Holdings:
 
     def load_state_dict(self, states: Mapping[str, Mapping[str, Any]], origin: object) -> None:
         """Fill the named entries, or none of them if any does not fit."""
-        problems = [
-            f"  {name}: {problem}"
-            for name, state in states.items()
-            if isinstance(self.entries[name], nn.Module | Tensor)
-            for problem in _mismatches(plain_state(self.entries[name]), state)
-        ]
-        if problems:
-            shown = problems[:20] + [f"  and {len(problems) - 20} more"] * (len(problems) > 20)
-            raise OnwardError(
-                "\n".join([f"The weights in {origin} do not fit. Build the model that wrote them.", *shown])
-            )
+        own = {name: plain_state(e) for name in states if isinstance(e := self.entries[name], nn.Module | Tensor)}
+        require_fit(own, states, origin, "Build the model that wrote them.")
         for name, state in states.items():
             entry = self.entries[name]
             if isinstance(entry, Tensor):
                 entry.detach().copy_(state["value"])
             elif isinstance(entry, nn.Module):
-                own = entry.state_dict()  # has the keys of any torch.compile wrapper, and the modules' versions
-                own.update({key: state[plain_key(key)] for key in own})
-                entry.load_state_dict(own)
+                full = entry.state_dict()  # has the keys of any torch.compile wrapper, and the modules' versions
+                full.update({key: state[plain_key(key)] for key in full})
+                entry.load_state_dict(full)
             else:
                 entry.load_state_dict(state)
 
@@ -153,13 +145,3 @@ def plain_state(entry: Any) -> dict[str, Any]:
         return {"value": entry.detach()}
     state = entry.state_dict()
     return {plain_key(key): value for key, value in state.items()} if isinstance(entry, nn.Module) else state
-
-
-def _mismatches(own: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
-    for key in (key for key in own if key not in given):
-        yield f"{key} is missing"
-    for key, value in given.items():
-        if key not in own:
-            yield f"{key} is not in the model"
-        elif isinstance(value, Tensor) and isinstance(own[key], Tensor) and value.shape != own[key].shape:
-            yield f"{key} has shape {tuple(value.shape)}, but {tuple(own[key].shape)} in the model"

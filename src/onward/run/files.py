@@ -1,8 +1,10 @@
 """Writing files so that a kill at any instant leaves the old content or the new."""
 
 import contextlib
+import glob
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +13,11 @@ from onward.errors import OnwardError
 
 def file_name(key: str) -> str:
     return re.sub(r"[^\w.]+", "-", key).strip(".-")
+
+
+def files_named(path: Path) -> list[Path]:
+    """What lies at `path`, or else the files that add a suffix to it, as those of a TensorFlow checkpoint do."""
+    return [path] if path.exists() else sorted(filter(Path.is_file, path.parent.glob(f"{glob.escape(path.name)}.*")))
 
 
 def sync(path: Path) -> None:
@@ -34,6 +41,21 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a temporary folder, which becomes `path`, absent or empty so far, once the block has filled it."""
+    temporary = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(temporary, ignore_errors=True)
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        for written in (*temporary.iterdir(), temporary):
+            sync(written)
+        temporary.replace(path)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

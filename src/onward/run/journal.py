@@ -101,7 +101,9 @@ class Journal:
 
 
 def brief(values: Mapping[str, Any]) -> str:
-    return "  ".join(f"{key} {value:.4g}" for key, value in values.items() if isinstance(value, int | float))
+    """The numbers. Of many, those a level further down, such as val/iou/car, are left to metrics.jsonl."""
+    numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
+    return "  ".join(f"{key} {value:.4g}" for key, value in numbers.items() if len(numbers) <= 8 or key.count("/") < 2)
 
 
 def _is_detail(key: str) -> bool:

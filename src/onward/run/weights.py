@@ -1,13 +1,9 @@
-"""Finding weights: a checkpoint of a run, or a plain file."""
+"""Finding the checkpoint of a run, and exporting its weights."""
 
-import pickle
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 from torch import Tensor
 
 from onward.errors import OnwardError
@@ -58,25 +54,6 @@ def locate(path: Path, at: str, journal: Journal) -> Checkpoint:
     if not at.isdecimal() or int(at) not in checkpoints:
         raise OnwardError(f"--at: {path} has no checkpoint {at}. Use best, last or one of {sorted(checkpoints)}.")
     return checkpoints[int(at)]
-
-
-def read_file(path: Path) -> dict[str, Tensor]:
-    """A state dict from safetensors, or from `torch.save` by the loader that runs no code."""
-    try:
-        state: Any = (
-            load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        )
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError):
-        raise OnwardError(
-            f"{path} is damaged, or holds more than tensors and could only be loaded by running code from it. "
-            "Give a .safetensors file, or what torch.save(model.state_dict(), ...) writes."
-        ) from None
-    if not isinstance(state, Mapping) or not all(
-        isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()
-    ):
-        keys = f" It has the keys {list(state)[:8]}." if isinstance(state, Mapping) else ""
-        raise OnwardError(f"{path} is not a plain state dict.{keys} Save model.state_dict() alone.")
-    return dict(state)
 
 
 def export(checkpoint: Checkpoint, name: str, path: Path) -> None:

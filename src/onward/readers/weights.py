@@ -1,0 +1,50 @@
+"""Files of weights, and whether they fit a model."""
+
+import pickle
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from onward.errors import OnwardError
+
+
+def read_file(path: Path) -> dict[str, Tensor]:
+    """A state dict from safetensors, or from `torch.save` by the loader that runs no code."""
+    try:
+        state: Any = (
+            load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        )
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError):
+        raise OnwardError(
+            f"{path} is damaged, or holds more than tensors and could only be loaded by running code from it. "
+            "Give a .safetensors file, or what torch.save(model.state_dict(), ...) writes."
+        ) from None
+    if not isinstance(state, Mapping) or not all(
+        isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()
+    ):
+        keys = f" It has the keys {list(state)[:8]}." if isinstance(state, Mapping) else ""
+        raise OnwardError(f"{path} is not a plain state dict.{keys} Save model.state_dict() alone.")
+    return dict(state)
+
+
+def require_fit(own: Mapping[str, Any], given: Mapping[str, Any], origin: object, remedy: str) -> None:
+    """Refuse, tensor by tensor, unless each of the state dicts in `own` has the keys and shapes of its namesake."""
+    problems = [f"  {name}: {problem}" for name, state in own.items() for problem in _mismatches(state, given[name])]
+    if problems:
+        shown = problems[:20] + [f"  and {len(problems) - 20} more"] * (len(problems) > 20)
+        raise OnwardError("\n".join([f"The weights in {origin} do not fit. {remedy}", *shown]))
+
+
+def _mismatches(own: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in given.items():
+        if key not in own:
+            yield f"{key} is not in the model"
+        elif isinstance(value, Tensor) and isinstance(own[key], Tensor) and value.shape != own[key].shape:
+            yield f"{key} has shape {tuple(value.shape)}, but {tuple(own[key].shape)} in the model"
+    for key in (key for key in own if key not in given):
+        yield f"{key} is missing"
