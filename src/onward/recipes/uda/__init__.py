@@ -1,0 +1,1 @@
+"""Unsupervised Data Augmentation (arXiv 1904.12848): text classification from few labels and many texts."""

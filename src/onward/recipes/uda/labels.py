@@ -1,0 +1,66 @@
+"""From labels as people write them to classes."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from onward import OnwardError
+from onward.recipes.uda.config import Data
+from onward.recipes.uda.corpus import Corpus
+from onward.recipes.uda.tokens import Array
+
+_MAY_MEAN_NONE = ("na", "n/a", "#n/a", "nan", "null", "?", "-", "unlabelled", "unlabeled")
+
+
+def _plain(label: str) -> str:
+    """A column of whole numbers with gaps in it comes back from pandas or a spreadsheet as 1.0 or 1,00."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(label.split()))
+
+
+def _key(label: str) -> str:
+    return _plain(label).casefold()
+
+
+def find_classes(corpus: Corpus, data: Data, origin: object) -> list[str]:
+    if len({_plain(name) for name in data.classes}) < len(data.classes):
+        raise OnwardError("data.classes names a class twice. List each once.")
+    classes = list(data.classes) or _in_data(corpus, data)
+    if not corpus.labels or len(classes) < 2:
+        found = f"only the class {classes[0]!r}" if corpus.labels and classes else "no labels"
+        raise OnwardError(
+            f"{origin} has {found}. Training needs examples of two classes. If the labels are in a column with "
+            "another name than label, give it as data.label=NAME."
+        )
+    return classes
+
+
+def _in_data(corpus: Corpus, data: Data) -> list[str]:
+    spellings: dict[str, str] = {}
+    counts = np.bincount(corpus.label + 1, minlength=len(corpus.labels) + 1)[1:]
+    for _, label in sorted(zip(-counts, corpus.labels, strict=True)):
+        spellings.setdefault(_key(label), label)
+    for marker in data.no_label:
+        spellings.pop(_key(marker), None)
+    for key, label in spellings.items():
+        if key in _MAY_MEAN_NONE or (key == "-1" and "0" in spellings):
+            raise OnwardError(
+                f"{corpus.labels[label]}: the label {label!r} may be a class, or mean that there is none. Add "
+                f"data.no_label={label} if there is none; otherwise list all classes in data.classes."
+            )
+    numbered = all(re.fullmatch(r"-?\d{1,18}", key) for key in spellings)
+    return [_plain(spellings[key]) for key in sorted(spellings, key=int if numbered else str)]
+
+
+def class_numbers(corpus: Corpus, classes: Sequence[str], no_label: Sequence[str]) -> Array:
+    """Each row's class, or −1. Where no class is called by a number, a number is a place in the list of classes."""
+    numbers = {} if any(name.isdecimal() for name in classes) else {str(i): i for i in range(len(classes))}
+    numbers |= {_key(marker): -1 for marker in no_label} | {_key(name): i for i, name in enumerate(classes)}
+    exact = {name: i for i, name in enumerate(classes)}
+    for label, place in corpus.labels.items():
+        if _key(label) not in numbers:
+            raise OnwardError(
+                f"{place}: the label {label[:80]!r} is none of the classes {', '.join(classes[:20])}"
+                f"{', …' * (len(classes) > 20)}. Correct it, or add it to data.classes."
+            )
+    return np.array([*(exact.get(label, numbers[_key(label)]) for label in corpus.labels), -1], np.int32)[corpus.label]
