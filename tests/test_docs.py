@@ -15,12 +15,19 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
 
+SMALLER = {
+    "imm": "batch_size=16 eval.count=20",
+    "uda": "batch_size=2",
+    "segmentation": "batch_size=2 images.sizes=64 images.crop=32 head.kmeans_images=2",
+}
+
+
 def shortened(words):
-    """The digits preset takes minutes, so its examples run for a hundredth of their steps."""
+    """The presets take minutes, so their examples run for a hundredth of their steps, on less at a time."""
     if words[0] != "train" or ".py:" in words[1]:
         return words
     steps = next((int(word[6:]) for word in words if word.startswith("steps=")), 3000)
-    return [*words, f"steps={steps // 100}", "batch_size=16", "eval.count=20"]
+    return [*words, f"steps={steps // 100}", *SMALLER.get(words[1].partition("/")[0], SMALLER["imm"]).split()]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
@@ -35,6 +42,8 @@ def test_examples_run(page):
             for words in (shlex.split(line, comments=True) for line in text.splitlines()):
                 if words[0] == "onward":
                     jobs.cli(shlex.join(shortened(words[1:])))
+                elif Path(words[1]).is_file():
+                    runpy.run_path(words[1], run_name="__main__")
                 else:
                     assert (ROOT / words[1]).is_file()
     if script:
