@@ -61,6 +61,8 @@ def fit_with_lightning(module, loaders, recipe, watch, folder):
         def on_train_batch_end(self, trainer, module, outputs, *_):
             watch.tick(outputs["loss"])
 
+    if recipe.compile is True:
+        module.loss = torch.compile(module.loss)
     lightning.Trainer(
         max_epochs=-1,
         gradient_clip_val=recipe.clip,
@@ -100,14 +102,17 @@ def main(description, cases, baselines, samples):
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--compile", action="store_true", help="also time Onward with compile=true")
+    parser.add_argument("--compile", action="store_true", help="also time each compiled, as on a GPU")
     options = parser.parse_intermixed_args()
     (preset, overrides, steps), gpu = cases[options.case], options.device == "cuda"
     overrides = [*overrides, f"device={options.device}", *["precision=bf16"] * gpu, *options.overrides]
     warm_up, steps = (30, 200) if gpu else (1 + steps // 10, steps)
-    contenders = {name: (baseline, []) for name, baseline in baselines.items()}
-    for value in ["false", *["true"] * (gpu or options.compile)]:
-        contenders[f"Onward, compile={value}"] = with_onward, [f"compile={value}"]
+    compiled = ["false", *["true"] * (gpu or options.compile)]
+    contenders = {
+        f"{name}{', compiled' * (value == 'true')}": (contender, [f"compile={value}"])
+        for name, contender in (baselines | {"Onward": with_onward}).items()
+        for value in compiled
+    }
 
     results = {name: [] for name in contenders}
     for _ in range(options.rounds):
@@ -119,11 +124,11 @@ def main(description, cases, baselines, samples):
     medians = {
         name: [statistics.median(column) for column in zip(*rows, strict=True)] for name, rows in results.items()
     }
-    fastest = min(medians[name][0] for name in baselines)
+    fastest = min(row[0] for name, row in medians.items() if name.startswith("Lightning"))
     print(
         f"torch {torch.__version__}, lightning {lightning.__version__}, {options.device}, median of {options.rounds}\n"
     )
-    print("| | ms a step (range) | samples/s | × the faster Lightning | start-up s | peak GB | mean loss |")
+    print("| | ms a step (range) | samples/s | × the fastest Lightning | start-up s | peak GB | mean loss |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
     for name, (seconds, start, peak, loss) in medians.items():
         spread = "–".join(f"{1000 * end(row[0] for row in results[name]):.0f}" for end in (min, max))

@@ -17,11 +17,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from onward import Step
-from onward.recipes.segmentation.data import Survey
 from onward.recipes.segmentation.gcu import Units
 from onward.recipes.segmentation.inputs import Training
 
-CASES = {"small": ("segmentation/small", [], 30), "ade20k": ("segmentation/ade20k-gcu", ["head.kmeans_images=4"], 2)}
+CASES = {
+    "small": ("segmentation/small", ["head.kmeans_images=0"], 30),
+    "ade20k": ("segmentation/ade20k-gcu", ["head.kmeans_images=0"], 2),
+}
 
 
 def classifier(channels, width, dropout, classes):
@@ -46,6 +48,11 @@ class Plain(lightning.LightningModule):
         self.to(memory_format=layout)
 
     def training_step(self, batch, index):
+        total, accuracy = self.loss(batch)
+        self.log_dict({"loss": total, "accuracy": accuracy})
+        return total
+
+    def loss(self, batch):
         pixels, extents, targets = batch
         x = ((pixels - self.mean) / self.deviation).permute(0, 3, 1, 2).contiguous(memory_format=self.layout)
         earlier, last = self.encoder(x)
@@ -59,8 +66,7 @@ class Plain(lightning.LightningModule):
         main, other = (F.interpolate(each, targets.shape[1:], mode="bilinear") for each in logits)
         loss = partial(F.cross_entropy, target=targets.long(), weight=self.class_weights, ignore_index=-1)
         total = loss(main) + self.recipe.loss.auxiliary * loss(other)
-        self.log_dict({"loss": total, "accuracy": (main.max(1).indices == targets).sum() / (targets >= 0).sum()})
-        return total
+        return total, (main.max(1).indices == targets).sum() / (targets >= 0).sum()
 
     def configure_optimizers(self):
         recipe, heads = self.recipe, nn.ModuleList([self.units, self.main, self.auxiliary])
@@ -75,10 +81,10 @@ class Plain(lightning.LightningModule):
 
 def with_lightning(layout, config, watch, folder):
     recipe = config.recipe()[0]
-    training = Training(Survey(recipe.data, recipe.eval).train, recipe.images)
-    loader = beside.loader(training, recipe.batch_size, recipe)
+    module, training = Plain(recipe, layout), Training(recipe.survey.train, recipe.images)
+    loader = beside.loader(range(len(training)), recipe.batch_size, recipe, collate_fn=training.batch)
     torch.backends.cudnn.benchmark = True
-    beside.fit_with_lightning(Plain(recipe, layout), loader, recipe, watch, folder)
+    beside.fit_with_lightning(module, loader, recipe, watch, folder)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 import jobs
 import pytest
 import ranks
+import scenes
+import texts
 import torch
 
 from onward.engine.buffers import Buffers, restore_unless
@@ -148,3 +150,26 @@ def test_buffers_are_restored_by_a_condition_that_the_host_does_not_read(ok):
     norm(torch.full((2, 3), torch.nan))
     restore_unless(snapshot, torch.tensor(ok).as_subclass(Elsewhere))
     assert norm.running_mean.isnan().all() == ok and norm.num_batches_tracked == ok
+
+
+@cuda
+@pytest.mark.parametrize("compiles", ["false", "true"])
+@pytest.mark.parametrize("recipe", ["uda", "gcu", "ppm"])
+def test_recipes_follow_the_cpu_and_resume_to_the_bit_in_bf16(recipe, compiles):
+    texts.save_encoder()
+    texts.write("reviews.csv", texts.reviews())
+    scenes.write()
+    line = f"{texts.TINY} lr=1e-4" if recipe == "uda" else f"{scenes.TINY} head.kind={recipe} optimizer.kind=sgd"
+    exact = "model.dropout=0" if recipe == "uda" else "head.dropout=0 head.kmeans_images=0"
+    jobs.commands(
+        f"train {line} {exact} device={device} compile={compiles} --out {device}" for device in ("cpu", "cuda")
+    )
+    torch.testing.assert_close(*(jobs.final_state(run)["weights"] for run in ("cpu", "cuda")), rtol=1e-2, atol=1e-3)
+
+    line = f"train {line} device=cuda precision=bf16 deterministic=true compile={compiles}"
+    jobs.cli(f"{line} --out unbroken")
+    jobs.crashing(lambda: jobs.cli(f"{line} --out run"), at=7)
+    jobs.cli(f"{line} --out run")
+    jobs.assert_identical("run", "unbroken")
+    assert ("compiled whole" in jobs.log()) == (compiles == "true")
+    assert "predictions" in jobs.cli(f"predict run {'reviews.csv' if recipe == 'uda' else 'data'} --out out")

@@ -51,8 +51,10 @@ def test_a_16_bit_ramp_keeps_its_range(form, kind):  # pitfall 23
 @pytest.mark.parametrize(("tag", "turns"), [(1, 0), (3, 2), (6, 1), (8, 3)])
 def test_photos_load_upright(tag, turns):  # pitfall 24
     upright, exif = np.kron([[0, 80, 160], [240, 40, 120]], np.ones((8, 8))).astype(np.uint8), Image.Exif()
-    exif[0x0112] = tag
-    assert np.abs(pixels(encoded(np.rot90(upright, turns), "JPEG", exif=exif), 1) - upright).max() <= 2
+    exif[0x0112], exif[0x010F] = tag, "maker"
+    mistyped = exif.tobytes().replace(b"\x01\x0f\x00\x02", b"\x01\x1a\x00\x02")  # a resolution that is text
+    for form, tags in (("JPEG", exif), ("JPEG", mistyped), ("TIFF", exif), ("PNG", exif)):
+        assert np.abs(pixels(encoded(np.rot90(upright, turns), form, exif=tags), 1) - upright).max() <= 2
 
 
 def test_damaged_and_huge_images_are_named():  # pitfall 10
@@ -104,6 +106,7 @@ def test_a_table_comes_back_however_it_was_saved(cells, separator, ending, above
     ("content", "texts"),
     [
         (b'text\tlabel\n"Heat" is fine\t1\nso "is\t0\n', ['"Heat" is fine', 'so "is']),
+        (b'text\tlabel\n"Heat\t1\nfine\t1\na 15"\t0\n', ['"Heat', "fine", 'a 15"']),
         (b"text\none, two; three\n", ["one, two; three"]),
         (b'label, text\r1, "one, two"\r', ["one, two"]),
         (b'{"label": 1}\n{"Text": 5, "label": NaN}\n{"text": "cut \\ud83d"}', ["", "5", "cut ?"]),

@@ -45,6 +45,10 @@ class Recipe(Settings):
         """For `--weights FILE`: the main model's whole state dict. Override this to read other layouts."""
         return read_file(file)
 
+    def weights_of_run(self, state: State, weights: dict[str, Tensor], facts: dict[str, Any]) -> dict[str, Tensor]:
+        """For `--weights RUN`: the same, from that run's main model and found facts, which may name other classes."""
+        return weights
+
     def stages(self, state: State) -> Stage | Sequence[Stage]:
         """The streams, phases, updates and evals that train `state`."""
         raise OnwardError(f"{type(self).__name__} needs a method stages(self, state) that returns a Stage or several.")

@@ -57,6 +57,8 @@ class Trained:
             leg = timeline.leg_at(self.step)
             if not leg.evals:
                 raise OnwardError(f"{type(self.recipe).__name__} has no evals. Add an onward.Eval to its stage.")
+            for note in leg.stage.notes:
+                journal.info(note)
             self._load(timeline.holdings)
             crew = Crew(timeline, World(), Requests(self.recipe.save_minutes))
             scores: dict[str, Any] = {}

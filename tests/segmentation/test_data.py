@@ -15,6 +15,7 @@ from onward.recipes.segmentation.data import Survey
 from onward.recipes.segmentation.inputs import Training
 
 TABLE = b"name,r,g,b\nsky,40,60,200\nbox,220,50,40\nbar,60,200,70\n"
+HEX_TABLE = "Mine\r\nID;Name;Colour\r\n4;a;#283cc8\r\n5;b;DC3228\r\n9;c;(60, 200, 70)\r\n0;Void;black\r\n;;"
 
 
 def survey(content, path="data", validation=None, **settings):
@@ -37,6 +38,15 @@ LAYOUTS = {
     "zip with litter": (wrapped(files()), {"path": "data.zip"}),  # pitfall 25
     "splits above": (files("{split}/Images/{n}.PNG", "{split}/Labels/{n}_mask.png"), {}),
     "splits in names": (files("{split}_images/{n}.png", "{split}_masks/{n}.png") | {"test_images/1.png": b""}, {}),
+    "years": (files("my_test/images/{split}2017/{n}.png", "my_test/annotations/{split}2017/{n}.png"), {}),
+    "only masks are marked": (files("{split}/{n}.png", "{split}_labels/{n}_L.png"), {}),
+    "side by side": (files("{split}/{n}.png", "{split}/{n}_mask.png") | {"train/00.mask.png": b""}, {}),
+    "VOC": (
+        files("JPEGImages/{n}.png", "SegmentationClass/{n}.png")
+        | {"JPEGImages/99.png": b"", "ImageSets/Segmentation/val.txt": b"50\n51\n52\n"}
+        | {"ImageSets/Segmentation/train.txt": b"".join(b"0%d\r\n" % n for n in range(9))},
+        {},
+    ),
     "lists": (files("a/{n}.png", "b/{n}.png", lambda c: c + 1, lists=True), {}),  # pitfall 38
     "zipped lists": (wrapped(files("a/{n}.png", "b/{n}.png", lambda c: c + 1, lists=True)), {"path": "data.zip"}),
     "lists from 0": (files(lists=True), {"ignore": 255}),
@@ -47,12 +57,7 @@ LAYOUTS = {
         {},
     ),
     "hex colours": (
-        files(paint=lambda c: np.dstack([COLOURS[c], c * 0 + 255]))
-        | {
-            "mine.csv": "My classes\r\nID;Name;Colour\r\n4;a;#283cc8\r\n5;b;DC3228\r\n9;c;(60, 200, 70)\r\n0;Void;black\r\n;;".encode(
-                "utf-8-sig"
-            )
-        },
+        files(paint=lambda c: np.dstack([COLOURS[c], c * 0 + 255])) | {"mine.csv": HEX_TABLE.encode("utf-8-sig")},
         {"table": "mine.csv"},
     ),
     "grey as RGB": (files(paint=lambda c: np.dstack([c] * 3)), {}),
@@ -76,6 +81,7 @@ def test_every_layout_gives_the_same_examples(layout):
     [
         ([0, 1, 255], {}, [0, 1, -1]),
         ([0, 255, 255], {}, [0, 1, 1]),
+        ([3, 130, 255], {"threshold": 128}, [0, 1, 1]),
         ([0, 1, 2], {"ignore": 0}, [-1, 0, 1]),
         ([0, 7, 255], {"classes": 19}, [0, 7, -1]),
         ([0, 1, 150], {"classes": 150, "ignore": [0]}, [-1, 0, 149]),
@@ -85,6 +91,12 @@ def test_every_layout_gives_the_same_examples(layout):
 def test_what_means_unlabelled(stored, settings, targets):  # pitfall 38
     found = survey(files(paint=lambda c: np.array(stored, np.uint8)[c]), **settings)
     assert np.array_equal(found.train.read(0)[1], np.array(targets)[scene(0)[1]])
+
+
+@pytest.mark.parametrize("paint", [lambda c: (c > 0) * np.uint8(255), lambda c: c > 0])
+def test_black_and_white_masks_meet_a_table_of_two_names(paint):
+    found = survey(files(paint=paint) | {"classes.csv": b"name\nbackground\ncrack\n"})
+    assert np.array_equal(found.train.read(0)[1], scene(0)[1] > 0)
 
 
 def test_a_turned_photo_meets_its_mask():  # pitfall 24
@@ -133,6 +145,24 @@ def test_a_bad_pair_stops_the_start_or_is_left_out_and_counted(changes, settings
         (files() | {"images/train/00.jpg": b""}, {}, "have one name"),
         (files() | {"classes.csv": b"id,name\n0,a\nx,b"}, {}, "classes.csv, line 3: an id is"),
         (files() | {"classes.csv": TABLE}, {"classes": 4}, "the class table has 3"),
+        (
+            files(paint=lambda c: np.array([0, 255, 1], np.uint8)[c])
+            | {"masks/val/50.png": encoded((scene(50)[1] > 0) * np.uint8(255))},
+            {},
+            "255 covers more",
+        ),
+        (files(paint=lambda c: c * 0) | {"classes.csv": TABLE}, {}, "fewer than two classes occur"),
+        (
+            files(paint=with_palette) | {"masks/train/02.png": encoded(with_palette(scene(2)[1], COLOURS))},
+            {},
+            "one palette",
+        ),
+        (
+            LAYOUTS["colours"][0] | {"masks/train/02.png": encoded(scene(2)[0] * 0)},
+            {},
+            r"02.png has the colour \(0, 0, 0",
+        ),
+        (files() | {"images/train/a.heic": b"", "masks/train/a.png": b""}, {}, "a.heic is cut short, damaged, or none"),
         (files(), {"ignore": [0, 1]}, "fewer than two"),
         (files(), {"validation": "gone.odgt"}, "eval.validation: gone.odgt is neither"),
     ],

@@ -17,6 +17,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from scenes import TINY
 
+from onward import winograd
 from onward.recipes.segmentation.scores import confusion, summary
 
 WHOLE = "images.crop=none images.label_rate=8"
@@ -51,7 +52,7 @@ def test_it_learns_and_a_run_alone_predicts_the_masks_that_were_scored():
 
     Image.open("photos/50.png").save("50.jpg")
     assert "2 predictions" in jobs.cli("predict run 50.jpg photos/50.png eval.sizes=[] --out both")
-    assert Path("both/50-2.mask.png").exists()
+    assert Path("both/50.jpg.mask.png").exists()
 
 
 def predict_with_little_memory():
@@ -70,13 +71,15 @@ def test_a_photo_of_24_megapixels_needs_little_memory():
 
 
 @pytest.mark.parametrize("settings", ["images.rotate=10", f"head.kind=ppm optimizer.kind=sgd {WHOLE}"])
-def test_it_resumes_exactly_also_from_a_zip(settings):
+def test_it_resumes_exactly_also_from_a_zip(settings, monkeypatch):
+    monkeypatch.setattr(winograd, "_pays", lambda *_: True)  # as at the presets' widths
     jobs.cli(f"train {TINY} {settings} --out unbroken")
     jobs.crashing(lambda: jobs.cli(f"train {TINY} {settings} --out run"), at=5)
     jobs.cli(f"train {TINY} {settings} data.path={shutil.make_archive('data', 'zip', 'data')} workers=2 --out run")
     jobs.assert_identical("run", "unbroken")
     scenes.write(content={"masks/train/00.png": scenes.encoded(scenes.scene(3)[1])})
     jobs.refused(f"train {TINY} {settings} --out run", "data.content: changed")
+    jobs.refused("eval run data.path=data", "other images than the run was trained on")
 
 
 def test_pieces_and_processes_give_the_whole_batchs_gradient_with_frozen_or_synchronised_norms():  # pitfall 39
@@ -87,8 +90,9 @@ def test_pieces_and_processes_give_the_whole_batchs_gradient_with_frozen_or_sync
     frozen = f"train {TINY} {EXACT} {WHOLE}"
     synchronised = f"train {TINY} {EXACT} head.kind=ppm batch_norm.frozen=encoder batch_size=2 sync_batch_norm=true"
     jobs.commands([f"{frozen} --out whole", f"{frozen} micro_batch=1 --out pieces", f"{synchronised} --out one"])
-    ranks.run(2, jobs.commands, lines=[f"{frozen} --out two", f"{synchronised} --out synchronised"])
-    for run, other in (("pieces", "whole"), ("two", "whole"), ("synchronised", "one")):
+    lines = [f"{frozen} --out two", f"{frozen} shard=true recompute=true --out shards"]
+    ranks.run(2, jobs.commands, lines=[*lines, f"{synchronised} --out synchronised"])
+    for run, other in (("pieces", "whole"), ("two", "whole"), ("shards", "whole"), ("synchronised", "one")):
         torch.testing.assert_close(weights(run), weights(other), rtol=1e-3, atol=1e-4)
     assert all(not value.any() for key, value in weights("whole").items() if "running_mean" in key)
     assert weights("whole")["encoder.bn1.weight"].ne(1).any() and weights("one")["head.ppm.0.2.running_mean"].any()
@@ -124,6 +128,16 @@ def test_each_part_starts_from_its_own_weights_and_has_its_own_rate():
     jobs.cli(f"{line} head.lr=1e-30 encoder.weights=resnet18.pth head.weights=first.safetensors --out second")
     torch.testing.assert_close(weights("second"), load_file("first.safetensors"), rtol=0, atol=1e-20)
     jobs.refused(f"{line} head.kind=ppm head.weights=first.safetensors", "(?s)Set head.kind.*ppm.0.1.weight is missing")
+
+
+def test_a_run_for_other_classes_gives_all_but_its_last_layers():
+    line = f"train {TINY} {EXACT} steps=1 encoder.lr=1e-30 head.lr=1e-30 optimizer.weight_decay=0"
+    jobs.cli(f"{line} --out first")
+    scenes.write(content={"classes.csv": b"id,name\n0,a\n1,b\n2,c\n"})
+    jobs.cli(f"{line} seed=1 --weights first --out run")
+    first, forked = weights("first"), weights("run")
+    changed = [key for key in first if not torch.allclose(first[key], forked[key], atol=1e-20)]
+    assert len(changed) == 4 and all(key in jobs.log().partition("but new")[2] for key in changed)
 
 
 @pytest.mark.parametrize("preset", ["ade20k-gcu", "ade20k-ppm"])

@@ -15,6 +15,7 @@ from onward.recipes.uda import labels
 from onward.recipes.uda.config import Augment, Data, Scoring
 from onward.recipes.uda.corpus import Corpus
 from onward.recipes.uda.data import Files, Split
+from onward.recipes.uda.sources import Source
 from onward.recipes.uda.tokens import Tokeniser
 
 ROWS = texts.reviews(8, 6)
@@ -32,7 +33,7 @@ def load(definition):
     def load(path, augment=None, scoring=None, seed=0, **settings):
         data, augment = Data(path=str(path), **settings), Augment(**augment or {})
         files, tokeniser = Files(data, augment, Scoring(**scoring or {})), Tokeniser(definition, 0, 24, "tail")
-        classes = labels.find_classes(Corpus(files.training, tokeniser, data.min_characters), data, path)
+        classes = labels.find_classes(Corpus(files.training, tokeniser, data), data, path)
         split = Split(files, tokeniser, data, classes, seed)
         split.pairs = split.pool(augment)
         return split
@@ -107,7 +108,10 @@ def test_token_ids_are_cut_to_the_length_and_keep_their_pairs(load):  # pitfall 
 def test_ready_made_pairs_stay_together_and_must_be_as_many(load):  # pitfall 41
     rows = [("the film was good", "pos", "a fine film"), ("the plot was dull", "neg", ""), ("a fun plot .", "", "fun")]
     split = load(texts.write("pairs.csv", rows, ("text", "label", "augmented")))
-    assert [words(split, pair[1]) for pair in split.pairs] == ["a fine film", "the plot was dull", "fun"]
+    assert [words(split, pair[1]) for pair in split.pairs] == [
+        "a fine film",
+        "fun",
+    ] and "1 texts have none" in split.notes[-1]
 
     texts.write("plain.csv", [row[:2] for row in rows])
     Path("again.txt").write_text("the film was fine\n\nthe fun plot\n\n")
@@ -172,7 +176,9 @@ def test_classes_as_people_write_them(load, written, classes):
         ("text,label\ngood,pos\n", {}, "only the class 'pos'"),
         ("text,label\n", {}, "holds no text"),
         ("text,label\ngood,pos\n", {"pair": "second"}, r"no column 'second'. Its columns are \['text', 'label'\]"),
-        ("text,label\ngood,pos\nbad,neg\n", {"labels": 3}, "at most 2"),
+        ("text,label\ngood,pos\nbad,neg\n", {"labels": 1}, "too few for 2 classes"),
+        ("text,category,sentiment\ngood,a,pos\n", {}, "Choose one with data.label"),
+        ('{"text": "good", "label": ["a", "b"]}', {}, "line 1: 'label' holds several values"),
         ("text,label\ngood,pos\nbad,neg\n", {"holdout": 1}, "leave a class without"),
         ("input_ids\tinput_mask\tinput_type_ids\n[2, 3]\t[1]\t[0, 0]\n", {}, "line 2: input_ids"),
     ],
@@ -181,6 +187,20 @@ def test_mistakes_name_the_file_and_line(load, content, settings, message):  # p
     Path("a.csv").write_text(content, newline="")
     with pytest.raises(OnwardError, match=message):
         load("a.csv", **settings)
+
+
+def test_nothing_is_lost_or_relabelled_in_silence(load):
+    Path("lines.txt").write_text("Loved it.\nReview\nstyle, content, and acting\n")
+    rows = [*ROWS, ("good", "NA"), ("bad", "unsup")]
+    split = load(texts.write("a.csv", rows), unlabelled="lines.txt", no_label="na", min_characters=5)
+    assert (split.classes, len(split.pairs), split.corpus.short) == (["neg", "pos"], len(ROWS) + 3, 2)
+    with pytest.raises(OnwardError, match="test.csv, line 2: the label '0' is none of the classes"):
+        load(texts.write("a.csv", ROWS), scoring={"test": texts.write("test.csv", [("good", 0)])})
+    texts.write("set/train.csv", ROWS)
+    with pytest.raises(OnwardError, match="set is a whole data set"):
+        list(Source(Path("set"), Data()))
+    many = texts.write("many.csv", texts.reviews(150))
+    assert contents(load(many, scoring={"test": "a.csv"})) == contents(load(many))
 
 
 def test_a_file_is_tokenised_once_and_again_if_it_or_the_cache_changes(load, capsys):
@@ -195,12 +215,12 @@ def test_a_file_is_tokenised_once_and_again_if_it_or_the_cache_changes(load, cap
     assert contents(load(texts.write("once.csv", texts.reviews(seed=8)))) != expected
 
 
-def test_memory_does_not_grow_with_the_texts(load):
-    peaks = []
-    for count in (5000, 20_000):
-        texts.write("many.csv", ROWS + [(f"{ROWS[n % 14][0]} {n}", "") for n in range(count)])
+def test_more_texts_need_less_memory_than_their_tokens(load):
+    peaks, sizes = [], []
+    for count in (2500, 7500):  # both fill the bounded runs in which texts are tokenised and counted
+        texts.write("many.csv", ROWS + [(f"{'a b ' * 110}{n}", "") for n in range(count)])
         tracemalloc.start()
-        assert len(load("many.csv").pairs) == count + 14
+        sizes.append(load("many.csv").corpus.words.nbytes)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] - peaks[0] < 15_000 * 500  # all else is in runs of a bounded size, or mapped from the cache
+    assert peaks[1] - peaks[0] < (sizes[1] - sizes[0]) / 2

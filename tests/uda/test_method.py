@@ -171,9 +171,10 @@ def test_the_ports_and_tensorflows_weights(given, expected):  # pitfall 42
     for name in ("model_steps_100.pt", "bert_model.ckpt", *given["tf_files_base64"]):
         model = classifier()[0].eval()
         head = {key: weights[key] for key in ("classifier.weight", "classifier.bias")} if "ckpt" in name else {}
-        model.load_state_dict(encoder.completed(model, layouts.read(Path(name)) | head, name))
+        model.load_state_dict(encoder.completed(model, layouts.read(Path(name), classes_given=True) | head, name))
         close(encoder.logits(model, torch.stack([ids, 0 * ids, mask], 1), torch.arange(2)), expected["logits"])
 
+    assert "classifier.weight" not in layouts.read(Path("model_steps_100.pt"))
     texts.write("reviews.csv", texts.reviews())
     jobs.cli(f"train {texts.TINY} data.max_length=5 steps=1 --weights bert_model.ckpt --out run")  # its rate is 0
     pooler = jobs.final_state("run")["weights"]["model"]["bert.pooler.dense.weight"]

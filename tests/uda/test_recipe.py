@@ -43,6 +43,7 @@ def test_it_resumes_exactly(optimizer):  # pitfall 41
     jobs.assert_identical("run", "unbroken")
     texts.write("reviews.csv", texts.reviews(seed=1))
     jobs.refused(f"{line} --out run", "unlabelled/data")
+    jobs.refused("eval run", "other texts than the run was trained on")
 
 
 def test_pieces_processes_and_shards_give_the_whole_batchs_gradient_with_both_masks_and_dropout():
@@ -63,6 +64,26 @@ def test_the_step_is_captured_whole_and_equals_the_eager_one(as_on_a_gpu, monkey
     jobs.cli(f"train {TINY} lr=3e-4 --out eager")
     assert "compiled whole" in jobs.log()
     jobs.assert_close("run", "eager", tolerance=1e-4)
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_half_precision_trains(as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(bert, "shapes_may_vary", lambda _: not as_on_a_gpu)
+    jobs.cli(f"train {TINY} precision=bf16 --out run")
+    assert all(0 < row["loss"] < 2 and "skipped" not in row for row in jobs.rows("run"))
+
+
+def test_a_runs_last_layer_is_kept_only_for_the_same_classes():
+    jobs.cli(f"train {TINY} steps=3 --out first")
+    for run, classes in (("same", "neg,pos"), ("swapped", "pos,neg")):
+        jobs.cli(f"train {TINY} steps=1 seed=1 data.classes={classes} --weights first --out {run}")  # its rate is 0
+    first, same, swapped = (jobs.final_state(run)["weights"]["model"] for run in ("first", "same", "swapped"))
+    torch.testing.assert_close(same, first, rtol=0, atol=0)
+    assert {key for key in first if not torch.equal(first[key], swapped[key])} == {
+        "classifier.weight",
+        "classifier.bias",
+    }
+    assert "but new: classifier.weight, classifier.bias" in jobs.log("swapped") and "but new" not in jobs.log("same")
 
 
 def test_masks_that_keep_nothing_give_zero_and_are_logged():  # pitfall 40

@@ -19,9 +19,12 @@ def command(
     from onward.run.journal import Journal
 
     config = Config().merge({"there.model": there, "back.model": back}, "command line").override(overrides or ())
-    count = 0
+    settings, count = config.typed(Settings), 0
     with Journal() as journal, journal.task("translate", None) as advance:
-        for done in backtranslate(texts, output, config.typed(Settings), journal.info):
+        for done in backtranslate(texts, output, settings, journal.info):
             count += done
             advance(done)
-    print(f"{output} has all {count:,} texts. Train on it with data.path={output}")
+    print(
+        f"{output} has all {count:,} texts. Train on it with data.path={output}"
+        + " data.pair=pair" * bool(settings.data.pair)
+    )

@@ -1,7 +1,8 @@
 """Keeping freed memory for the next step.
 
-glibc hands large blocks back to the kernel as soon as they are freed, so every step on a CPU faults its activations in
-again, page by page. That can be a quarter of the step.
+glibc hands the top of its heap back to the kernel as soon as some of it is free, so every step on a CPU faults its
+activations in again, page by page. That can be a quarter of the step. Blocks above 32 MiB are still mapped one by one,
+as in the heap they would leave holes that raise the peak by half when shapes vary.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import os
 import platform
 from collections.abc import Iterator
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 @contextlib.contextmanager
@@ -23,12 +24,10 @@ def freed_memory_kept() -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_MMAP_THRESHOLD, 2**25)
     libc.mallopt(_TRIM_THRESHOLD, -1)
     try:
         yield
     finally:
-        # Once set, the thresholds no longer adapt. These are the values that they adapt up to.
-        for option, value in ((_MMAP_MAX, 2**16), (_MMAP_THRESHOLD, 2**25), (_TRIM_THRESHOLD, 2**26)):
-            libc.mallopt(option, value)
+        libc.mallopt(_TRIM_THRESHOLD, 2**26)  # once set, the two no longer adapt; this is what they adapt up to
         libc.malloc_trim(0)

@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from onward.cluster.world import World
 from onward.data.seeding import key_for, seed_all
-from onward.engine.state import plain_key
+from onward.engine.state import plain_key, plain_state
 from onward.engine.timeline import Timeline
 from onward.errors import OnwardError
 from onward.readers.weights import read_file
@@ -39,6 +41,8 @@ class FirstWeights:
         holdings, recipe = timeline.holdings, timeline.settings
         self._require()
         states = self._read(self.path, timeline) if self.path else {}
+        own = plain_state(holdings.entries[holdings.main]) if isinstance(recipe, Recipe) and states else {}
+        new = [key for key, value in own.items() if _is_same(value, states[holdings.main].get(key))]
         holdings.load_state_dict(states, self.path)
         if isinstance(recipe, Recipe) and not self.path:
             if not recipe.shard:  # with it, a whole model may not fit
@@ -51,6 +55,8 @@ class FirstWeights:
             for driver in timeline.drivers.values():
                 driver.forget()
             journal.info(f"Starting at step 0 with the weights of {', '.join(states)} from {self.path}.")
+        if new:
+            journal.info(f"These are not from there, but new: {', '.join(new)}.")
 
     def _read(self, path: Path, timeline: Timeline) -> dict[str, Any]:
         holdings, recipe = timeline.holdings, timeline.settings
@@ -63,4 +69,13 @@ class FirstWeights:
                 f"{path} has weights for {list(saved)}, but none named {holdings.main!r}. "
                 "Write the right one to a file with `onward export --state`, and give that."
             )
+        if isinstance(recipe, Recipe):
+            facts = self.checkpoint.meta.get("found", {})
+            saved[holdings.main] = recipe.weights_of_run(holdings.entries, saved[holdings.main], facts)
         return {name: state for name, state in saved.items() if name in holdings.entries}
+
+
+def _is_same(own: Any, given: Any) -> bool:
+    return (
+        isinstance(own, Tensor) and isinstance(given, Tensor) and own.numel() > 0 and own.data_ptr() == given.data_ptr()
+    )

@@ -1,10 +1,10 @@
 """Image files, upright and with the channels that a model wants."""
 
 import io
-import warnings
+import struct
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms
 
 from onward.errors import OnwardError
 
@@ -12,26 +12,31 @@ SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", "
 MAX_PIXELS = 2 * 89_478_485  # Pillow's own limit
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # not those, such as EPS, that run another program
+_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+_UPRIGHT = {tag: Image.Transpose[name] for tag, name in enumerate(_TURNS, 2)}
 
 
 def is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
+    """Also photos that `decode` will refuse, so that none is passed over in silence."""
+    return name.lower().endswith((*SUFFIXES, ".heic", ".heif", ".avif", ".jxl", ".dng", ".cr2", ".nef", ".arw"))
 
 
 def decode(data: bytes, place: object) -> Image.Image:
     """The image in its own mode, turned as its EXIF tag says. `place` names it in an error."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # of large images and odd metadata
-            image = Image.open(io.BytesIO(data), formats=_FORMATS)
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image.load()
     except Image.DecompressionBombError:
         raise OnwardError(f"{place} has over {MAX_PIXELS // 10**6} megapixels. Shrink it, or cut it up.") from None
     except (OSError, ValueError, SyntaxError, EOFError):
         raise OnwardError(
-            f"{place} is cut short, damaged, or none of {', '.join(_FORMATS)}. Replace or remove it."
+            f"{place} is cut short, damaged, or none of {', '.join(_FORMATS)}. Convert, replace or remove it."
         ) from None
-    return image
+    try:  # ImageOps.exif_transpose would also rewrite the other tags, and fails on those that cameras get wrong
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        turn = None
+    return image if turn is None else image.transpose(turn)
 
 
 def with_channels(image: Image.Image, channels: int = 3) -> Image.Image:

@@ -79,7 +79,10 @@ class Table:
     def _find_header(self, head: list[str]) -> None:
         for number, line in enumerate(head, 1):
             splits = {s: [key(cell) for cell in _split(line, s)] for s in (_NO_SEPARATOR, *_SEPARATORS)}
-            if headers := {s: names for s, names in splits.items() if self.wanted & set(names)}:
+            headers = {s: names for s, names in splits.items() if self.wanted & set(names)}
+            # A .txt file may well be plain lines, one of which happens to hold a column's name.
+            is_prose = self.path.suffix.lower() == ".txt" and line.strip() != self.first_line and "\t" not in line
+            if headers and not is_prose:
                 self.separator = max(headers, key=lambda s: len(headers[s]))
                 self.columns, self.skipped = headers[self.separator], number
                 return
@@ -111,9 +114,12 @@ class Table:
         """Tabs and line breaks are rare in cells, so many TSV files quote nothing, and a quote is just text."""
         if self.separator not in ("\t", _NO_SEPARATOR):
             return True
+        rows = (line for line in itertools.islice(lines(self.path, self.content), self.skipped, None) if line.strip())
+        row_a_line = len(self.columns) > 1 and all(line.count("\t") == len(self.columns) - 1 for line in rows)
         try:
-            for _ in self._records(csv.QUOTE_MINIMAL):
-                pass
+            for _, cells in self._records(csv.QUOTE_MINIMAL):
+                if row_a_line and any("\n" in cell or "\r" in cell for cell in cells):
+                    return False  # a quote at the start of one text met one at the end of a later text
         except _BadQuote:
             return False
         return True
@@ -135,6 +141,10 @@ class Table:
             ) from None
 
 
+class Nested(str):
+    """A JSON list or object, as text."""
+
+
 class _BadQuote(OnwardError):
     pass
 
@@ -149,6 +159,8 @@ def _split(line: str, separator: str) -> list[str]:
 def _as_text(value: Any) -> str:
     if value is None or value != value:  # pandas and Python write a missing number as NaN
         return ""
+    if isinstance(value, list | dict):
+        return Nested(json.dumps(value))
     # JSON can spell half of a character, as in a tweet that was cut short.
     text = value if isinstance(value, str) else json.dumps(value)
     return text if text.isascii() else text.encode(errors="replace").decode()

@@ -3,7 +3,7 @@
 import colorsys
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from PIL import ImageColor
@@ -15,8 +15,8 @@ from onward.recipes.segmentation.pairs import Layout
 
 Colour = tuple[int, int, int]
 
-_TABLES = r"(classes|class_dict|colou?rs|object150_info|objectinfo150)\.(csv|tsv|txt)"
-_NAME, _VALUE = ("name", "class", "class_name", "label"), ("id", "idx", "index", "value", "class_id")
+_TABLES = r"(_?classes|class_dict|colou?rs|object150_info|objectinfo150)\.(csv|tsv|txt)"
+_NAME, _VALUE = ("name", "class", "class_name", "label"), ("id", "idx", "index", "value", "class_id", "pixel_value")
 _UNLABELLED = ("unlabelled", "unlabeled", "void", "ignore")
 
 
@@ -74,14 +74,28 @@ def _colour(text: str) -> Colour | None:
     return red, green, blue
 
 
-def settle(table: list[Class], seen: Collection[int], data: Data, listed: bool) -> tuple[list[Class], list[int]]:
-    """The classes, each with a colour and a name of its own, and the values that mean unlabelled."""
+def settle(table: list[Class], seen: Mapping[int, int], data: Data, listed: bool) -> tuple[list[Class], list[int]]:
+    """The classes, each with a colour and a name of its own, and the values that mean unlabelled.
+
+    `seen` is how many pixels of the masks hold each value.
+    """
+    if set(seen) == {0, 255} and [entry.value for entry in table] == [0, 1] and not data.ignore:
+        table = [table[0], table[1]._replace(value=255)]  # black and white
     ignored = sorted(_usually_ignored(table, seen, data, listed) if data.ignore is None else set(data.ignore))
+    minor = sorted(count for value, count in seen.items() if value not in ignored)[:-1]
+    if data.ignore is None and 255 in ignored and seen.get(255, 0) > sum(minor) > 0:
+        raise OnwardError(
+            "The value 255 covers more of the masks than all classes but the largest. If it means unlabelled, set "
+            f"data.ignore={','.join(map(str, ignored))}. If the masks are black and white, set data.threshold=128."
+        )
     known = {entry.value: entry for entry in table if entry.value not in ignored}
     values = list(known) or sorted(set(seen) - set(ignored))
     if data.classes and not (known and len(known) == data.classes):
         if known:
-            raise OnwardError(f"data.classes={data.classes}, but the class table has {len(known)}. Leave it out.")
+            raise OnwardError(
+                f"data.classes={data.classes}, but the class table has {len(known)} besides the unlabelled {ignored}. "
+                "To go by the table alone, set data.classes=none data.ignore=none."
+            )
         if len(values) != data.classes:
             values = list(
                 itertools.islice((value for value in itertools.count() if value not in ignored), data.classes)
@@ -89,18 +103,21 @@ def settle(table: list[Class], seen: Collection[int], data: Data, listed: bool) 
     if len(values) < 2:
         raise OnwardError(
             f"The masks hold the values {sorted(seen)}, and {ignored} mean unlabelled, which leaves fewer than two "
-            "classes. If the background is a class, set data.ignore=[]."
+            "classes. Give each pixel its class as a grey value"
+            + ", or set data.ignore=[]" * bool(seen.keys() & ignored)
+            + "."
         )
     classes: dict[str, Class] = {}
     for number, value in enumerate(values):
         name, _, colour = known.get(value, ("", value, None))
         name = re.split(r"[;,]", name)[0].strip() or str(value)  # ADE20K lists synonyms
         name = f"{name} {value}" if name in classes else name
-        classes[name] = Class(name, value, colour or _distinct_colour(number))
+        is_background = number == 0 and (name.lower() == "background" or len(values) == 2)
+        classes[name] = Class(name, value, colour or ((0, 0, 0) if is_background else _distinct_colour(number)))
     return list(classes.values()), ignored
 
 
-def _usually_ignored(table: list[Class], seen: Collection[int], data: Data, listed: bool) -> set[int]:
+def _usually_ignored(table: list[Class], seen: Mapping[int, int], data: Data, listed: bool) -> set[int]:
     if table:
         named = {entry.value for entry in table if entry.name.lower() in _UNLABELLED}
         return named | ({0, 255} - {entry.value for entry in table})

@@ -19,6 +19,9 @@ class Data(Section):
     ignore: Listed[NonNegativeInt] | None = Field(
         default=None, description="Mask values that mean unlabelled. Left out, see the docs."
     )
+    threshold: int | None = Field(
+        default=None, ge=1, le=255, description="For black-and-white masks with soft edges: the grey that is white."
+    )
     holdout: NonNegativeInt | None = Field(
         default=None, description="Training images to validate on. Left out, a tenth if the data has no validation."
     )
@@ -28,9 +31,7 @@ class Data(Section):
 class Images(Section):
     """How an image becomes an input."""
 
-    sizes: Listed[Side] = Field(
-        default=(300, 375, 450, 525, 600), min_length=1, description="Short sides to draw from."
-    )
+    sizes: Listed[Side] = Field(default=(300, 375, 450, 525, 600), description="Short sides to draw from.")
     max_size: Side = Field(default=1000, description="The limit of the long side.")
     crop: Side | None = Field(default=None, description="The side of a random square. Left out, whole images.")
     flip: bool = Field(default=True, description="Mirror half of the images.")
@@ -40,6 +41,8 @@ class Images(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if not self.sizes:
+            raise ValueError("sizes needs at least one short side")
         if self.padding % self.label_rate:
             raise ValueError(f"padding ({self.padding}) must be a multiple of label_rate ({self.label_rate})")
         return self
@@ -53,7 +56,7 @@ class Encoder(Section):
         default="own", description="The model's own mean and deviation, or the BGR offsets of CSAIL's older weights."
     )
     stride: Literal[8, 16, 32] = Field(default=8, description="Pixels for each feature. Dilation keeps it down.")
-    drop_stages: NonNegativeInt = Field(default=0, description="How many of the last stages to leave out.")
+    drop_stages: NonNegativeInt = Field(default=0, le=3, description="How many of the last stages to leave out.")
     lr: PositiveFloat = Field(default=0.01, description="Its first learning rate.")
 
 
@@ -61,7 +64,7 @@ class Head(Section):
     kind: Literal["gcu", "ppm", "plain"] = Field(default="gcu", description="What gives each pixel its context.")
     width: PositiveInt = Field(default=512, description="Channels of the classifier, and of each branch of PPM.")
     dropout: float = Field(default=0.1, ge=0, lt=1, description="Channel dropout before the last layer.")
-    vertices: Listed[PositiveInt] = Field(default=(2, 4, 8, 32), min_length=1, description="Those of each GCU.")
+    vertices: Listed[PositiveInt] = Field(default=(2, 4, 8, 32), description="Those of each GCU.")
     vertex_width: PositiveInt = Field(default=256, description="Channels that each GCU adds.")
     vertex_norm: bool = Field(default=True, description="Batch norm after the graph convolution.")
     kmeans_images: NonNegativeInt = Field(
@@ -69,6 +72,12 @@ class Head(Section):
     )
     weights: str | None = Field(default=None, description="A file to start from.")
     lr: PositiveFloat = Field(default=0.01, description="Its first learning rate.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.vertices:
+            raise ValueError("vertices needs at least one unit; for none, set head.kind=plain")
+        return self
 
 
 class Loss(Section):

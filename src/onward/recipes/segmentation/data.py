@@ -13,9 +13,9 @@ from PIL import Image
 from onward import OnwardError
 from onward.readers.tree import Tree
 from onward.recipes.segmentation import classes, masks
-from onward.recipes.segmentation.classes import Class, Colour
+from onward.recipes.segmentation.classes import Class
 from onward.recipes.segmentation.config import Data, Scoring
-from onward.recipes.segmentation.masks import Checked
+from onward.recipes.segmentation.masks import Checked, Reading
 from onward.recipes.segmentation.pairs import Layout, Pair
 
 MOST_HELD_OUT, FEWEST_TO_HOLD_OUT_FROM = 500, 20
@@ -24,8 +24,8 @@ MOST_HELD_OUT, FEWEST_TO_HOLD_OUT_FROM = 500, 20
 class Examples:
     """Sound pairs. A target is a class's number, or −1 where a pixel is unlabelled."""
 
-    def __init__(self, tree: Tree, checked: Sequence[Checked], colours: dict[Colour, int], values: list[int]) -> None:
-        self.tree, self.checked, self.colours = tree, checked, colours
+    def __init__(self, tree: Tree, checked: Sequence[Checked], reading: Reading, values: list[int]) -> None:
+        self.tree, self.checked, self.reading = tree, checked, reading
         self.targets = np.full(2**16, -1, np.int32)
         self.targets[values] = range(len(values))
         self.digest = hashlib.sha256(repr((values, [entry.digest for entry in checked])).encode()).hexdigest()
@@ -34,7 +34,7 @@ class Examples:
         return len(self.checked)
 
     def read(self, index: int) -> tuple[Image.Image, NDArray[np.int32]]:
-        image, values = masks.read_pair(self.tree, self.checked[index].pair, self.colours)
+        image, (values, *_) = masks.read_pair(self.tree, self.checked[index].pair, self.reading)
         return image, self.targets[values]
 
 
@@ -47,14 +47,17 @@ class Survey:
         self.data, self.notes = data, list[str]()
         layout = Layout(Path(data.path).expanduser(), "data.path")
         table = classes.read_table(layout, data)
-        self.colours = {entry.colour: entry.value for entry in table if entry.colour}
+        self.reading = Reading({entry.colour: entry.value for entry in table if entry.colour}, data.threshold)
         pairs = layout.named_list(data.train, "data.train") if data.train else layout.split("train")
         if not pairs:
             raise OnwardError(f"{data.path} has only validation or test images. Add some under train/, or a list.")
-        tree, validation = _validation(layout, scoring.validation)
-        train, scored = masks.check(layout.tree, pairs, self.colours), masks.check(tree, validation, self.colours)
+        tree, validation = _validation(layout, scoring.validation, table)
+        train, scored = masks.check(layout.tree, pairs, self.reading), masks.check(tree, validation, self.reading)
 
-        if not (seen := {value for entry in (*train, *scored) for value in entry.pixels}):
+        seen: Counter[int] = Counter()
+        for entry in (*train, *scored):
+            seen.update(entry.pixels)
+        if not seen:
             self._sound(layout.tree, train, set())
         if known:
             self.classes, self.ignored = [Class(*entry) for entry in known["classes"]], known["ignored"]
@@ -63,19 +66,30 @@ class Survey:
         values = [entry.value for entry in self.classes]
         train = self._sound(layout.tree, train, {*values, *self.ignored})
         scored = self._sound(tree, scored, {*values, *self.ignored}) if scored else []
+        self.digest = hashlib.sha256(repr(sorted(entry.digest for entry in train)).encode()).hexdigest()
+        if known and known["images"] != self.digest and not scoring.validation:
+            raise OnwardError(
+                "data.path holds other images than the run was trained on. To score them, add eval.validation=PATH."
+            )
         if scored and data.holdout:
             raise OnwardError("data.holdout: the data has validation images of its own. Leave it out.")
         if not scored:
             train, scored = self._hold_out(train)
-        self.train = Examples(layout.tree, train, self.colours, values)
-        self.validation = Examples(tree, scored, self.colours, values) if scored else None
+        self.train = Examples(layout.tree, train, self.reading, values)
+        self.validation = Examples(tree, scored, self.reading, values) if scored else None
+        counts: Counter[int] = Counter()
+        for entry in train:
+            counts.update(entry.pixels)
+        self.pixels = [counts[value] for value in values]
+        if sum(map(bool, self.pixels)) < 2 and not known:
+            raise OnwardError(
+                f"The training masks hold the values {sorted(counts)[:20]}, and {self.ignored} mean unlabelled, so "
+                "fewer than two classes occur. Give the class table an id for each value, or set data.ignore."
+            )
         self._tell(train, scored)
 
     def facts(self) -> dict[str, Any]:
-        pixels: Counter[int] = Counter()
-        for entry in self.train.checked:
-            pixels.update(entry.pixels)
-        return {"classes": self.classes, "ignored": self.ignored, "pixels": [pixels[c.value] for c in self.classes]}
+        return {"classes": self.classes, "ignored": self.ignored, "pixels": self.pixels, "images": self.digest}
 
     def _sound(self, tree: Tree, checked: list[Checked], allowed: set[int]) -> list[Checked]:
         def problem(entry: Checked) -> str | None:
@@ -113,16 +127,20 @@ class Survey:
         unlabelled = " and ".join(map(str, self.ignored)) or "no value"
         self.notes.append(f"{len(train):,} training images, {len(scored):,} for validation.")
         self.notes.append(f"{len(self.classes)} classes: {names}. Unlabelled: {unlabelled} (data.ignore).")
+        if absent := [entry.name for entry, count in zip(self.classes, self.pixels, strict=True) if not count]:
+            self.notes.append(f"{len(absent)} classes occur in no training mask, such as {', '.join(absent[:5])}.")
         if twice := len({entry.digest for entry in train} & {entry.digest for entry in scored}):
             self.notes.append(f"{twice:,} of the validation images also occur in training.")
         if not scored:
             self.notes.append("Nothing is held out, so only the training images are scored. Give eval.validation.")
 
 
-def _validation(layout: Layout, name: str | None) -> tuple[Tree, list[Pair]]:
+def _validation(layout: Layout, name: str | None, table: list[Class]) -> tuple[Tree, list[Pair]]:
     if not name:
         return layout.tree, layout.split("validation")
     if name.lower().endswith(".odgt"):
         return layout.tree, layout.named_list(name, "eval.validation")
     other = Layout(Path(name).expanduser(), "eval.validation")
+    if table and classes.read_table(other, Data()) not in ([], table):
+        raise OnwardError(f"eval.validation: {name} has another class table than the training data. Use the same ids.")
     return other.tree, other.split("validation") or other.split("test") or other.split("train")

@@ -64,7 +64,9 @@ def from_file(module: nn.Module, part: str, path: Path) -> dict[str, Tensor]:
         raise OnwardError(f"{part}.weights: {path} is not a file. Give one; `onward export` makes it from a run.")
     given = {key.removeprefix("module."): value for key, value in read_file(path).items()}
     given = {key.removeprefix(f"{part}."): v for key, v in given.items() if key.startswith(f"{part}.")} or given
-    remedy = f"Set {'encoder.name' if part == 'encoder' else 'head.kind and its sizes'} to match."
+    remedy = "Set encoder.name and encoder.drop_stages to match."
+    if part == "head":
+        remedy = "Set head.kind and its sizes to match. For other classes, start from the run itself, with --weights."
     if "conv3.weight" in given:
         given = {re.sub(r"^\w+", lambda name: _STEM_NAMES.get(name[0], name[0]), key): v for key, v in given.items()}
         remedy = f"They are CSAIL's, so set encoder.name to one of {', '.join(DEEP_STEM)}."

@@ -68,6 +68,11 @@ class Network(nn.Module):
             points.append(real[torch.randperm(len(real))[: _POINTS_FROM_EACH_IMAGE * len(pixels)]])
         self.head.gcu.place(torch.cat(points))
 
+    def last_layers(self) -> dict[str, Tensor]:
+        """The weights that have a row for each class."""
+        names = ("head.conv_last.4.", "head.conv_last_deepsup.")
+        return {key: value for key, value in self.state_dict().items() if key.startswith(names)}
+
     def decayed(self) -> set[Tensor]:
         return {layer.weight for layer in self.modules() if isinstance(layer, nn.Conv2d | nn.Linear)}
 

@@ -13,11 +13,11 @@ _MOST_IN_LEGEND = 40
 
 
 def painted(image: Image.Image, numbers: NDArray[Any], classes: Sequence[Class]) -> Image.Image:
-    """`numbers` may have another size than the image. Where it is −1, the image is only darkened."""
+    """`numbers` may have another size than the image. Where it is −1, the image is whitened."""
     rows, columns = (
         (np.arange(new) + 0.5) * old // new for new, old in zip(image.size[::-1], numbers.shape, strict=True)
     )
-    colours = np.array([*(entry.colour for entry in classes), (0, 0, 0)], np.uint8)
+    colours = np.array([*(entry.colour for entry in classes), (255, 255, 255)], np.uint8)
     return Image.blend(image, Image.fromarray(colours[numbers[rows.astype(int)][:, columns.astype(int)]]), 0.55)
 
 

@@ -1,7 +1,10 @@
 """Finding images and their masks: by .odgt lists, or by the names of folders."""
 
+import itertools
 import re
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -9,10 +12,17 @@ from onward import OnwardError
 from onward.readers import images, rows
 from onward.readers.tree import Tree
 
-_IMAGES = r"images?|imgs?|img_dir|jpegimages|leftimg8bit|photos?"
-_MASKS = r"masks?|annotations?|ann_dir|labels?|segmentations?|segmentationclass|gt"
+#: How the files of `onward predict` end.
+MASK, OVERLAY = ".mask.png", ".overlay.jpg"
+
+Key = tuple[str, ...]
+
+_FOLDERS = {
+    "image": r"images?|imgs?|img_dir|jpegimages|photos?",
+    "mask": r"masks?|annotations?|ann_dir|labels?|segmentations?|segmentationclass|gt",
+}
 _SPLITS = {"train": r"train|training", "validation": r"val|valid|validation", "test": r"test|testing"}
-_MASK_ENDING = r"[_.-](mask|label|seg|gt|l)$"
+_MASK_ENDING = r"[_-](mask|label|seg|gt|l)$"
 
 
 class Pair(NamedTuple):
@@ -21,7 +31,7 @@ class Pair(NamedTuple):
 
 
 class Layout:
-    """The pairs of a folder, a zip or a list, by split. `listed` tells whether they come from .odgt lists."""
+    """The pairs of a folder, a zip or a list, by split."""
 
     def __init__(self, path: Path, setting: str) -> None:
         if not path.exists():
@@ -46,8 +56,8 @@ class Layout:
     def split(self, split: str) -> list[Pair]:
         """Whatever is not marked as another split is for training."""
         if not self.lists:
-            return self._in_folders()[split]
-        marked = {name: _split_of(re.split(r"[\W_]+", PurePosixPath(name).stem)) for name in self.lists}
+            return self._in_folders[split]
+        marked = {name: _split_of([PurePosixPath(name).stem]) for name in self.lists}
         found = [name for name in self.lists if marked[name] == split]
         found = found or [name for name in self.lists if split == "train" and not marked[name]]
         if len(found) > 1:
@@ -70,31 +80,59 @@ class Layout:
         root = max(roots, key=lambda root: sum(self.tree.size(str(root / p[0])) is not None for p in pairs[:20]))
         return [Pair(str(root / image), str(root / mask)) for image, mask in pairs]
 
+    @cached_property
     def _in_folders(self) -> dict[str, list[Pair]]:
-        found: dict[str, dict[tuple[str, ...], list[str]]] = {_IMAGES: defaultdict(list), _MASKS: defaultdict(list)}
+        found: dict[str | None, dict[Key, list[str]]] = defaultdict(lambda: defaultdict(list))
         for name in filter(images.is_image, self.tree.names):
-            *folders, stem = name.rpartition(".")[0].casefold().split("/")
-            for place in reversed(range(len(folders))):  # as in images/train, train/images or train_images
-                matches = {kind: re.fullmatch(rf"(?:(.*)[_-])?(?:{kind})", folders[place]) for kind in found}
-                if kind := next((kind for kind, match in matches.items() if match), None):
-                    folders[place] = matches[kind][1] or ""  # type: ignore[index]
-                    found[kind][(*filter(None, folders), stem)].append(name)
-                    break
-        if not (found[_IMAGES] and found[_MASKS]):
+            kind, key = kind_of(name)
+            found[kind][key].append(name)
+        if not found["mask"]:  # they may lie beside their images
+            beside = found["image"] or found[None]
+            found["mask"] = {key: beside.pop(key) for key in list(beside) if re.search(_MASK_ENDING, key[-1])}
+        photos = {key: names for key, names in (found["image"] or found[None]).items() if not is_prediction(names[0])}
+        if not (photos and found["mask"]):
             raise OnwardError(
                 f"{self.tree.path} holds neither an .odgt list nor the two folders images/ and masks/, with a mask "
                 "named as each image is. Either may have train/ and val/ in it or above it."
             )
-        masks = {(*key[:-1], re.sub(_MASK_ENDING, "", key[-1])): names for key, names in found[_MASKS].items()}
-        masks |= found[_MASKS]
-        splits: dict[str, list[Pair]] = defaultdict(list)
-        for key, names in found[_IMAGES].items():
+        masks = {(*key[:-1], re.sub(_MASK_ENDING, "", key[-1])): names for key, names in found["mask"].items()}
+        masks |= found["mask"]
+        # Folders that wrap all images mark no split, whatever they are called.
+        wrapping = sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, zip(*photos, strict=False)))
+        listed, splits = self._voc_lists(), defaultdict(list)
+        for key, names in photos.items():
             if twins := next((same for same in (names, masks.get(key, ())) if len(same) > 1), None):
                 raise OnwardError(f"{self.tree.place(twins[0])} and {twins[1]} have one name. Rename or remove one.")
-            splits[_split_of(list(key[:-1])) or "train"].append(Pair(names[0], masks.get(key, [None])[0]))
+            split = listed.get(key[-1], "test") if listed else _split_of(key[wrapping:-1]) or "train"
+            splits[split].append(Pair(names[0], masks.get(key, [None])[0]))
         return splits
 
+    def _voc_lists(self) -> dict[str, str]:
+        """The split of each name in Pascal VOC's lists."""
+        lists = [name for name in self.tree.names if re.search(r"(?i)\bImageSets/Segmentation/(train|val)\.txt$", name)]
+        return {
+            line.strip().casefold(): _split_of([PurePosixPath(name).stem]) or "train"
+            for name in lists
+            for line in rows.lines(self.tree.path / name, self.tree.read(name))
+        }
 
-def _split_of(words: list[str]) -> str | None:
-    marks = (split for word in reversed(words) for split, names in _SPLITS.items() if re.fullmatch(names, word.lower()))
+
+def kind_of(name: str) -> tuple[str | None, Key]:
+    """Whether a file's folders say "image" or "mask", as in images/train or train_masks, and its path without that."""
+    *folders, stem = name.rpartition(".")[0].casefold().split("/")
+    for place in reversed(range(len(folders))):
+        for kind, usual in _FOLDERS.items():
+            if match := re.fullmatch(rf"(?:(.*)[_-])?(?:{usual})", folders[place]):
+                return kind, (*folders[:place], *filter(None, match.groups()), *folders[place + 1 :], stem)
+    return None, (*folders, stem)
+
+
+def is_prediction(name: str) -> bool:
+    return name.endswith((MASK, OVERLAY))
+
+
+def _split_of(names: Sequence[str]) -> str | None:
+    """By the last word that names one, as in val2017 or test_set."""
+    words = re.findall(r"[a-z]+", "/".join(names).lower())
+    marks = (split for word in reversed(words) for split, usual in _SPLITS.items() if re.fullmatch(usual, word))
     return next(marks, None)

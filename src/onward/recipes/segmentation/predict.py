@@ -1,6 +1,7 @@
 """From image files to index masks and overlays."""
 
 import csv
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -15,8 +16,9 @@ from onward.readers.rows import as_cell
 from onward.readers.tree import Tree
 from onward.recipes.segmentation import overlay
 from onward.recipes.segmentation.classes import Class
+from onward.recipes.segmentation.masks import counted
+from onward.recipes.segmentation.pairs import MASK, OVERLAY, is_prediction, kind_of
 
-MASK, OVERLAY = ".mask.png", ".overlay.jpg"
 OVERLAY_SIDE = 2048
 
 
@@ -26,7 +28,11 @@ def _files(inputs: Sequence[Path]) -> Iterator[tuple[Tree, str]]:
             yield Tree(path.parent), path.name
             continue
         tree = Tree(path)
-        if not (names := [n for n in tree.names if images.is_image(n) and not n.endswith((MASK, OVERLAY))]):
+        if not (
+            names := [
+                n for n in filter(images.is_image, tree.names) if not is_prediction(n) and kind_of(n)[0] != "mask"
+            ]
+        ):
             raise OnwardError(f"{path} holds no image. Their names end in one of {' '.join(images.SUFFIXES)}.")
         yield from ((tree, name) for name in names)
 
@@ -36,9 +42,10 @@ def write(
 ) -> Iterator[int]:
     """A file that cannot be read does not hold up the others: it is reported at the end."""
     files, problems = list(_files(inputs)), []
-    for (tree, name), stem in zip(
-        files, distinct_names(str(Path(name).with_suffix("")) for _, name in files), strict=True
-    ):
+    stems = [name.removesuffix(Path(name).suffix) for _, name in files]
+    uses = Counter(stems)
+    names = distinct_names(stem if uses[stem] == 1 else name for stem, (_, name) in zip(stems, files, strict=True))
+    for (tree, name), stem in zip(files, names, strict=True):
         try:
             image = images.with_channels(images.decode(tree.read(name), tree.place(name)))
         except OnwardError as error:
@@ -46,11 +53,11 @@ def write(
             continue
         numbers = segment(image)
         image.thumbnail((OVERLAY_SIDE, OVERLAY_SIDE), Image.Resampling.BILINEAR)
-        pixels = sum(np.bincount(band.ravel(), minlength=len(classes)) for band in np.array_split(numbers, 32))
+        pixels = counted(numbers, len(classes))
         with replaced(out / f"{stem}{MASK}") as path:
             _mask(numbers, classes).save(path, "PNG", compress_level=3)
         with replaced(out / f"{stem}{OVERLAY}") as path:
-            picture = overlay.with_legend(overlay.painted(image, numbers, classes), np.asarray(pixels), classes)
+            picture = overlay.with_legend(overlay.painted(image, numbers, classes), pixels, classes)
             picture.save(path, "JPEG", quality=92, subsampling=0)
         yield 1
     with replaced(out / "legend.csv") as path, path.open("w", encoding="utf-8-sig", newline="") as file:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -58,8 +59,12 @@ class Segmentation(onward.Recipe):
         single = [self.eval.size or sorted(self.images.sizes)[len(self.images.sizes) // 2]]
         return single, sorted(set(self.images.sizes if self.eval.sizes is None else self.eval.sizes)) or single
 
+    @cached_property
+    def survey(self) -> Survey:
+        return Survey(self.data, self.eval, known=vars(self).get("found_facts"))
+
     def find_facts(self) -> dict[str, Any]:
-        return Survey(self.data, self.eval).facts()
+        return self.survey.facts()
 
     def state(self) -> State:
         return {"model": Network(self.encoder, self.head, self.loss, self.batch_norm, self.found_facts["pixels"])}
@@ -70,12 +75,16 @@ class Segmentation(onward.Recipe):
         if self.head.weights:
             model.head.load_state_dict(encoder.from_file(model.head, "head", Path(self.head.weights).expanduser()))
         elif self.head.kind == "gcu" and self.head.kmeans_images:
-            training = inputs.Training(Survey(self.data, self.eval, self.found_facts).train, self.images)
+            training = inputs.Training(self.survey.train, self.images)
             chosen = random.sample(range(len(training)), min(self.head.kmeans_images, len(training)))
             model.place_vertices(training.batch(chosen[start : start + 4]) for start in range(0, len(chosen), 4))
 
+    def weights_of_run(self, state: State, weights: dict[str, Tensor], facts: dict[str, Any]) -> dict[str, Tensor]:
+        same = [entry[0] for entry in facts.get("classes", ())] == [entry.name for entry in self.classes]
+        return weights if same else weights | state["model"].last_layers()
+
     def stages(self, state: State) -> Stage:
-        survey = Survey(self.data, self.eval, self.found_facts)
+        survey = self.survey
         training = inputs.Training(survey.train, self.images)
         whole = {} if self.images.crop else {"collate": training.batch, "buckets": training.is_upright()}
         single, several = (inputs.Scored(survey.validation or survey.train, s, self.images) for s in self.test_sides)
@@ -141,11 +150,8 @@ class Segmentation(onward.Recipe):
     def predictions_from(self, state: State, paths: Sequence[Path], out: Path) -> Iterator[int]:
         def segment(image: Image.Image) -> NDArray[np.integer]:
             scales = inputs.for_testing(image, self.test_sides[1], self.images)
-            return (
-                self.segment(state, [s[None].to(state["model"].mean.device) for s in scales], image.size[::-1])
-                .cpu()
-                .numpy()
-            )
+            batches = [pixels[None].to(state["model"].mean.device) for pixels in scales]
+            return self.segment(state, batches, image.size[::-1]).cpu().numpy()
 
         return predict.write(segment, self.classes, paths, out)
 

@@ -123,8 +123,12 @@ def backtranslate(texts: Path, output: Path, settings: Settings, tell: Callable[
                 done += len(chunk)
                 yield len(chunk)
             file.seek(len(heading))
+            same = 0
             with finished.open("wb") as target:
-                target.writelines(file)
+                for line in file:
+                    target.write(line)
+                    same += (row := json.loads(line))["augmented"] == row["text"]
+    tell(f"{same:,} of the {total:,} texts stand in for their paraphrase, which was the same or unusable.")
     partial.unlink()
     Path(f"{partial}.lock").unlink(missing_ok=True)
 

@@ -38,9 +38,9 @@ class Data(Columns):
     classes: Listed[Name] = Field(
         default=(), description="The classes, in order. Left out, those in the training data."
     )
-    no_label: Listed[Name] = Field(default=("unsup",), description="What stands for no label, besides an empty cell.")
+    no_label: Listed[Name] = Field(default=(), description="What stands for no label, besides nothing and unsup.")
     labels: PositiveInt | None = Field(
-        default=None, description="Use only this many labels, evenly from the classes. Left out, all; 500 of IMDb's."
+        default=None, description="Use at most this many labels, evenly from the classes. Left out, all; 500 of IMDb's."
     )
     holdout: NonNegativeInt | None = Field(
         default=None, description="Labelled texts kept out of both streams, to validate on. Left out, see the docs."
@@ -48,6 +48,11 @@ class Data(Columns):
     min_characters: NonNegativeInt = Field(default=0, description="Leave out shorter texts that have no label.")
     max_length: int = Field(default=128, ge=5, description="The most tokens of a text, special ones included.")
     keep: Literal["tail", "head"] = Field(default="tail", description="Which end of a longer text is kept.")
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """All that stands for no label."""
+        return ("", "unsup", *self.no_label)
 
 
 class Augment(Section):

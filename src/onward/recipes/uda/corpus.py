@@ -11,21 +11,28 @@ import sys
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onward import OnwardError
 from onward.readers.cache import cached
+from onward.recipes.uda.config import Data
 from onward.recipes.uda.sources import Ids, Record, Source
 from onward.recipes.uda.tokens import Array, Pieces, Tokeniser, chunks
 
 MAX_CLASSES = 100_000
 
-_LAYOUT = 1  # raise it when the files change
+_ODD = 0x9E3779B97F4A7C15
+_LAYOUT = 2  # raise it when the files change
 _TYPES = {"words": "i4", "bounds": "i8", "spelling": "i4", "spelling_bounds": "i8", "label": "i4", "hash": "i8"}
 _TYPES |= {"paired": "?"}
+
+
+class _Least(NamedTuple):
+    characters: int
+    markers: tuple[str, ...]
 
 
 class Corpus:
@@ -39,11 +46,14 @@ class Corpus:
         digest: Of the content, however the files were laid out.
     """
 
-    def __init__(self, sources: Sequence[Source], tokeniser: Tokeniser, min_characters: int = 0) -> None:
-        inputs = _LAYOUT, [source.identity() for source in sources], tokeniser.definition, min_characters
-        self.folder = cached("texts", inputs, lambda folder: _Writer(tokeniser).write(folder, sources, min_characters))
+    def __init__(self, sources: Sequence[Source], tokeniser: Tokeniser, data: Data | None = None) -> None:
+        """With `data`, the unlabelled texts that it calls too short are left out, and counted as `short`."""
+        least = _Least(data.min_characters, data.markers) if data and data.min_characters else _Least(0, ())
+        inputs = _LAYOUT, [source.identity() for source in sources], tokeniser.definition, least
+        self.folder = cached("texts", inputs, lambda folder: _Writer(tokeniser, least).write(folder, sources))
         about = json.loads((self.folder / "about.json").read_bytes())
         self.digest: str = about["digest"]
+        self.short: int = about["short"]
         self.labels = {label: sources[number].place(place) for label, number, place in about["labels"]}
         self.words, self.bounds = self._mapped("words"), self._mapped("bounds")
         self.spelling, self.spelling_bounds = self._mapped("spelling"), self._mapped("spelling_bounds")
@@ -69,31 +79,37 @@ def ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.int64]:
 
 
 class _Writer:
-    def __init__(self, tokeniser: Tokeniser) -> None:
-        self.tokeniser = tokeniser
+    def __init__(self, tokeniser: Tokeniser, least: _Least) -> None:
+        self.tokeniser, self.least, self.short = tokeniser, least, 0
         self.keys, self.numbers = np.empty(0, np.uint64), np.empty(0, np.int32)  # of the words so far, sorted by key
         self.labels: dict[str, tuple[int, int, int | str]] = {}
         self.word_count = self.piece_count = 0
         self.digests = {name: hashlib.sha256() for name in ("pieces", "lengths", "paired")}
 
-    def write(self, folder: Path, sources: Sequence[Source], min_characters: int) -> None:
+    def write(self, folder: Path, sources: Sequence[Source]) -> None:
         with contextlib.ExitStack() as closing:
             files = {name: closing.enter_context((folder / name).open("wb")) for name in _TYPES}
             for name in ("bounds", "spelling_bounds"):
                 files[name].write(array("q", [0]))
             for number, source in enumerate(sources):
                 print(f"Tokenising {source.path}, once.", file=sys.stderr)
-                kept = (r for r in source if r.label not in ("", "unsup") or _is_long(r, min_characters))
                 before = files["label"].tell()
-                for chunk in chunks(kept):
+                for chunk in chunks(filter(self._keeps, source)):
                     for name, values in self._columns(chunk, source, number).items():
                         files[name].write(np.asarray(values, _TYPES[name]).tobytes())
                 if files["label"].tell() == before:
-                    short = f" of data.min_characters={min_characters}" * bool(min_characters)
+                    short = f" of data.min_characters={self.least.characters}" * bool(self.short)
                     raise OnwardError(f"{source.path} holds no text{short}. Check that it is the file that you meant.")
         digest = hashlib.sha256(b"".join(part.digest() for part in self.digests.values())).hexdigest()
         labels = [(label, number, place) for label, (_, number, place) in self.labels.items()]
-        (folder / "about.json").write_text(json.dumps({"digest": digest, "labels": labels}), encoding="utf-8")
+        about = {"digest": digest, "labels": labels, "short": self.short}
+        (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
+
+    def _keeps(self, record: Record) -> bool:
+        unlabelled = record.label.casefold() in map(str.casefold, self.least.markers)
+        short = unlabelled and not isinstance(record.text, Ids) and sum(map(len, record.text)) < self.least.characters
+        self.short += short
+        return not short
 
     def _columns(self, chunk: list[Record], source: Source, number: int) -> dict[str, Any]:
         for record in chunk:
@@ -139,13 +155,6 @@ class _Writer:
         self.word_count += len(starts)
         self.piece_count += len(columns["spelling"])
         return columns
-
-
-_ODD = 0x9E3779B97F4A7C15
-
-
-def _is_long(record: Record, characters: int) -> bool:
-    return isinstance(record.text, Ids) or sum(map(len, record.text)) >= characters
 
 
 def _hash(record: Record) -> int:

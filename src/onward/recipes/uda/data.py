@@ -1,5 +1,6 @@
 """Which texts go where: the labelled stream, the unlabelled pool, validation and test."""
 
+import dataclasses
 import hashlib
 import random
 from pathlib import Path
@@ -65,15 +66,14 @@ class Files:
 
     def __init__(self, data: Data, augment: Augment, scoring: Scoring) -> None:
         paths = sources.by_role(Path(data.path).expanduser()) if data.path else {}
+        #: A test file that is given later must not change what is trained on.
+        self.wants_holdout = not (scoring.validation or paths.keys() & {"validation", "test"})
         given = {"unlabelled": data.unlabelled, "validation": scoring.validation, "test": scoring.test}
         paths |= {role: Path(path).expanduser() for role, path in given.items() if path}
         self.training = [Source(paths["train"], data) if data.path else sources.imdb_reviews(data)]
         self.training += [Source(paths["unlabelled"], data, labelled=False)] if "unlabelled" in paths else []
         if augment.path:
-            last = self.training.pop()
-            self.training.append(
-                Source(last.path, last.columns, last.labelled, Path(augment.path).expanduser(), last.only)
-            )
+            self.training[-1] = dataclasses.replace(self.training[-1], paraphrases=Path(augment.path).expanduser())
         self.scored: dict[str, Source] = {
             role: Source(paths[role], data) for role in ("validation", "test") if role in paths
         }
@@ -84,9 +84,9 @@ class Split:
 
     def __init__(self, files: Files, tokeniser: Tokeniser, data: Data, classes: list[str], seed: int) -> None:
         self.tokeniser, self.data, self.classes = tokeniser, data, classes
-        self.corpus = corpus = Corpus(files.training, tokeniser, data.min_characters)
-        self.numbers = class_numbers(corpus, classes, data.no_label)
-        held = self._held_out(wanted=not files.scored)
+        self.corpus = corpus = Corpus(files.training, tokeniser, data)
+        self.numbers = class_numbers(corpus, classes, data)
+        held = self._held_out(files.wants_holdout)
         self.free = np.flatnonzero(~np.isin(corpus.hash, corpus.hash[held]))
         self.labelled = Labelled(corpus, tokeniser, self._chosen(seed), self.numbers)
 
@@ -95,6 +95,10 @@ class Split:
         self.notes = [
             f"{len(self.labelled):,} labels in {len(classes)} classes: {listed}{', …' * (len(classes) > 20)}."
         ]
+        if corpus.short:
+            self.notes.append(f"{corpus.short:,} unlabelled texts are left out as too short (data.min_characters).")
+        if empty := int((corpus.bounds[2::4] == corpus.bounds[:-1:4]).sum()):
+            self.notes.append(f"{empty:,} rows have no text.")
         self.scored = {role: self._scored(source) for role, source in files.scored.items()}
         if len(held):
             if "validation" in self.scored:
@@ -122,8 +126,8 @@ class Split:
             raise OnwardError("No training text has a label of any class. Check data.label and data.no_label.")
         if count is None:
             return rows
-        if not len(np.unique(self.numbers[rows])) <= count <= len(rows):
-            raise OnwardError(f"data.labels={count}: give at least one for each class, and at most {len(rows):,}.")
+        if count < (least := len(np.unique(self.numbers[rows]))):
+            raise OnwardError(f"data.labels={count} is too few for {least} classes. Raise it, or set data.labels=none.")
         keys = [hashlib.blake2b(b"%d %d" % (seed, text), digest_size=8).digest() for text in self.corpus.hash[rows]]
         rows = rows[np.argsort(keys, kind="stable")]
         by_class = np.argsort(self.numbers[rows], kind="stable")
@@ -133,7 +137,7 @@ class Split:
 
     def _scored(self, source: Source) -> Labelled:
         corpus = Corpus([source], self.tokeniser)
-        numbers = class_numbers(corpus, self.classes, self.data.no_label)
+        numbers = class_numbers(corpus, self.classes, self.data)
         rows = np.flatnonzero(numbers >= 0)
         if not len(rows):
             raise OnwardError(f"{source.path} has no labels to score. Move it away; `onward predict` needs none.")
@@ -155,7 +159,12 @@ class Split:
                 "data.augmented, give augment.path, or make it with `onward backtranslate`."
             )
         if len(paired) and augment.method in ("auto", "pairs"):
-            self.notes.append(f"Consistency is learnt on {len(paired):,} ready-made pairs.")
+            rest = len(self.free) - len(paired)
+            self.notes.append(
+                f"Consistency is learnt on {len(paired):,} ready-made pairs"
+                + f"; {rest:,} texts have none" * bool(rest)
+                + "."
+            )
             return Pairs(self.corpus, self.tokeniser, paired, None)
         kind = Uniform if augment.method == "uniform" else TfIdf
         unlabelled = len(self.free) - len(self.labelled)

@@ -36,6 +36,7 @@ def hub(setting: str, name: str) -> Iterator[Any]:
         raise
     except Exception as error:  # it and its backends have no common base, and one raises Exception itself
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        cause = "there is no such folder" if name.startswith((".", "/")) and not Path(name).is_dir() else cause
         raise OnwardError(
             f"{setting}: cannot load {name}: {cause}. Give the name of a model on the Hugging Face hub, or a folder "
             "with its config.json, tokeniser and weights."
@@ -98,8 +99,7 @@ def build(description: Description, classes: Sequence[str], name: str, max_lengt
     with hub("model.name", name) as transformers:
         config = config_of(description, classes)
         classifier = transformers.AutoModelForSequenceClassification.from_config(config, trust_remote_code=False)
-    last = [layer for layer in classifier.modules() if isinstance(layer, nn.Linear)][-1]
-    nn.init.trunc_normal_(last.weight, std=0.02, a=-0.04, b=0.04)
+    nn.init.trunc_normal_(next(iter(last_layer(classifier).values())), std=0.02, a=-0.04, b=0.04)
     usual = getattr(config, "position_embedding_type", "absolute") == "absolute" and not getattr(
         config, "is_decoder", 0
     )
@@ -110,6 +110,12 @@ def build(description: Description, classes: Sequence[str], name: str, max_lengt
             f"data.max_length={max_length}, but {name} has {positions} positions. Set it to that or less."
         )
     return model.train()
+
+
+def last_layer(model: nn.Module) -> dict[str, Tensor]:
+    """The weight and the bias that have a row for each class."""
+    name, layer = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)][-1]
+    return layer.state_dict(prefix=f"{name}.")
 
 
 def base_name(model: Any) -> str:
@@ -135,6 +141,8 @@ def completed(model: nn.Module, weights: Mapping[str, Tensor], origin: object) -
     head = {key: value for key, value in own.items() if not key.startswith(f"{base_name(model)}.") or ".pooler." in key}
     # Files also hold the heads of pretraining. More layers than the model has, though, mean another model.
     weights = head | {key: value for key, value in weights.items() if key in own or ".layer." in key}
+    if any(weights[key].shape != value.shape for key, value in last_layer(model).items()):
+        weights |= last_layer(model)  # for another number of classes
     require_fit({"model": own}, {"model": weights}, origin, "Set model.name to the encoder that they are from.")
     return dict(weights)
 

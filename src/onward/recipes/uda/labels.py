@@ -30,7 +30,7 @@ def find_classes(corpus: Corpus, data: Data, origin: object) -> list[str]:
         found = f"only the class {classes[0]!r}" if corpus.labels and classes else "no labels"
         raise OnwardError(
             f"{origin} has {found}. Training needs examples of two classes. If the labels are in a column with "
-            "another name than label, give it as data.label=NAME."
+            "another name, give it as data.label=NAME. A file of unlabelled texts is given as data.unlabelled."
         )
     return classes
 
@@ -40,22 +40,22 @@ def _in_data(corpus: Corpus, data: Data) -> list[str]:
     counts = np.bincount(corpus.label + 1, minlength=len(corpus.labels) + 1)[1:]
     for _, label in sorted(zip(-counts, corpus.labels, strict=True)):
         spellings.setdefault(_key(label), label)
-    for marker in data.no_label:
+    for marker in data.markers:
         spellings.pop(_key(marker), None)
-    for key, label in spellings.items():
-        if key in _MAY_MEAN_NONE or (key == "-1" and "0" in spellings):
-            raise OnwardError(
-                f"{corpus.labels[label]}: the label {label!r} may be a class, or mean that there is none. Add "
-                f"data.no_label={label} if there is none; otherwise list all classes in data.classes."
-            )
+    unclear = [label for key, label in spellings.items() if key in _MAY_MEAN_NONE or (key == "-1" and "0" in spellings)]
+    if unclear:
+        raise OnwardError(
+            f"{corpus.labels[unclear[0]]}: the label {unclear[0]!r} may be a class, or mean that there is none. If "
+            f"there is none, add 'data.no_label={','.join([*data.no_label, *unclear])}'; if not, list data.classes."
+        )
     numbered = all(re.fullmatch(r"-?\d{1,18}", key) for key in spellings)
     return [_plain(spellings[key]) for key in sorted(spellings, key=int if numbered else str)]
 
 
-def class_numbers(corpus: Corpus, classes: Sequence[str], no_label: Sequence[str]) -> Array:
-    """Each row's class, or −1. Where no class is called by a number, a number is a place in the list of classes."""
-    numbers = {} if any(name.isdecimal() for name in classes) else {str(i): i for i in range(len(classes))}
-    numbers |= {_key(marker): -1 for marker in no_label} | {_key(name): i for i, name in enumerate(classes)}
+def class_numbers(corpus: Corpus, classes: Sequence[str], data: Data) -> Array:
+    """Each row's class, or −1. If the user listed classes that are no numbers, a number is a place in that list."""
+    numbers = {} if any(name.isdecimal() for name in classes) else {str(i): i for i in range(len(data.classes))}
+    numbers |= {_key(marker): -1 for marker in data.markers} | {_key(name): i for i, name in enumerate(classes)}
     exact = {name: i for i, name in enumerate(classes)}
     for label, place in corpus.labels.items():
         if _key(label) not in numbers:

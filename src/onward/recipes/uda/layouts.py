@@ -28,13 +28,18 @@ _TENSORFLOW = {r"/": ".", r"layer_(?=\d)": "layer.", r"kernel$": "weight", r"(?<
 _NORMS = {r"\.gamma$": ".weight", r"\.beta$": ".bias"}
 
 
-def read(path: Path) -> dict[str, Tensor]:
+def read(path: Path, classes_given: bool = False) -> dict[str, Tensor]:
     """A file's tensors under the names of `transformers`, which it may also have already."""
     if prefix := tensorflow.prefix_of(path):
         variables = {name: value for name, value in tensorflow.read(prefix).items() if name.startswith("bert/")}
         return _renamed({n: value.T if n.endswith("kernel") else value for n, value in variables.items()}, _TENSORFLOW)
     weights = {name.removeprefix("module."): value for name, value in read_file(path).items()}
-    return _renamed(weights, _PORT if "transformer.embed.tok_embed.weight" in weights else {})
+    if "transformer.embed.tok_embed.weight" not in weights:
+        return _renamed(weights, {})
+    # The port's last layer has 0 for positive, so it is of use only if the user has said which class is which.
+    return _renamed(
+        {n: value for n, value in weights.items() if classes_given or not n.startswith("classifier.")}, _PORT
+    )
 
 
 def _renamed(weights: dict[str, Tensor], rules: dict[str, str]) -> dict[str, Tensor]:

@@ -36,8 +36,9 @@ class UDA(onward.Recipe):
     def find_facts(self) -> dict[str, Any]:
         files = Files(self.data, self.augment, self.eval)
         description = encoder.describe(self.model, self.data)
-        corpus = Corpus(files.training, encoder.tokeniser_of(description, self.data), self.data.min_characters)
-        return {"classes": labels.find_classes(corpus, self.data, files.training[0].path), "encoder": description}
+        corpus = Corpus(files.training, encoder.tokeniser_of(description, self.data), self.data)
+        classes = labels.find_classes(corpus, self.data, files.training[0].path)
+        return {"classes": classes, "texts": corpus.digest, "encoder": description}
 
     def state(self) -> State:
         facts = self.found_facts
@@ -48,12 +49,20 @@ class UDA(onward.Recipe):
             state["model"].load_state_dict(encoder.pretrained(state["model"], self.model.name))
 
     def weights_from(self, state: State, file: Path) -> dict[str, Tensor]:
-        return encoder.completed(state["model"], layouts.read(file), file)
+        return encoder.completed(state["model"], layouts.read(file, classes_given=bool(self.data.classes)), file)
+
+    def weights_of_run(self, state: State, weights: dict[str, Tensor], facts: dict[str, Any]) -> dict[str, Tensor]:
+        same = facts.get("classes") == self.found_facts["classes"]
+        return weights if same else weights | encoder.last_layer(state["model"])
 
     def stages(self, state: State) -> Stage:
         tokeniser = encoder.tokeniser_of(self.found_facts["encoder"], self.data)
         files = Files(self.data, self.augment, self.eval)
         split = Split(files, tokeniser, self.data, self.found_facts["classes"], self.seed)
+        if split.corpus.digest != self.found_facts["texts"]:
+            raise OnwardError(
+                "data.path holds other texts than the run was trained on. To score FILE, add eval.test=FILE."
+            )
         streams = {"labelled": Stream(split.labelled)}
         if not self.method.supervised:
             streams["unlabelled"] = Stream(split.pool(self.augment), self.batch_size * self.method.ratio)

@@ -88,9 +88,11 @@ class Source:
         return first.strip(), second.strip()
 
     def _files(self) -> list[str]:
-        names = sorted(name for name in tree.walk(self.path) if name.lower().endswith(".txt"))
+        if part := next((e for e in _entries(self.path) if re.fullmatch(_ROLES["train"], e.stem.lower())), None):
+            raise OnwardError(f"{self.path} is a whole data set. Give one of its parts, such as {part}.")
         # aclImdb keeps lists of URLs beside its class folders.
-        if not (names := [name for name in names if "/" in name] or names):
+        names = sorted(n for n in tree.walk(self.path) if n.lower().endswith(".txt") and not n.startswith("urls_"))
+        if not names:
             raise OnwardError(f"{self.path} holds no .txt file. Give a folder of texts for each class, or a table.")
         if missing := next((name for name in names if not (self.path / name).exists()), None):
             raise OnwardError(f"{self.path / missing} is a link to nothing. Mend or remove it.")
@@ -117,6 +119,8 @@ class Source:
         def find(setting: str, *usual: str, needed: bool = False) -> str:
             given = getattr(columns, setting)
             found = table.column([given] if given else usual)
+            if not given and found != usual[0] and len(rivals := [n for n in usual if n in table.columns]) > 1:
+                raise OnwardError(f"{self.path} has the columns {rivals}. Choose one with data.{setting}=NAME.")
             if found is None and needed:
                 has = (
                     f"Its columns are {table.columns[:20]}" if table.columns else f"It begins {table.first_line[:80]!r}"
@@ -127,14 +131,21 @@ class Source:
                 )
             return found or "\0"
 
-        text, pair = find("text", *_TEXT, needed=True), find("pair", needed=bool(columns.pair))
+        text, pair = find("text", *_TEXT, needed=True), find("pair", needed=True) if columns.pair else "\0"
         label, again = find("label", *_LABEL), find("augmented", "augmented")
         pair_again = find("augmented_pair", "augmented_pair")
+        if text in (label, pair):
+            raise OnwardError(f"{self.path}: the column {text!r} is given two jobs. Check data.text and data.label.")
         for number, row in table:
+            if nested := next((n for n in (text, label, pair) if isinstance(row.get(n), rows.Nested)), None):
+                raise OnwardError(
+                    f"{self.place(number)}: {nested!r} holds several values. Give each text a line of its own and one "
+                    'label; with pandas, write to_json(orient="records", lines=True).'
+                )
             if self.only is None or row[self.only[0]] == self.only[1]:
                 original = self._text(row[text], row.get(pair, ""))
                 first, second = self._text(row.get(again, ""), row.get(pair_again, ""))
-                augmented = (first or original[0], second or original[1]) if again in row else None
+                augmented = (first or original[0], second or original[1]) if first or second else None
                 yield Record(number, original, row.get(label, "").strip(), augmented)
 
     def _tokenised(self, table: rows.Table) -> Iterator[Record]:
@@ -178,12 +189,16 @@ def _digest(path: Path) -> str:
         raise OnwardError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
+def _entries(folder: Path) -> list[Path]:
+    entries = (entry for entry in folder.iterdir() if not tree.is_litter(entry.name))
+    return sorted(entry for entry in entries if entry.suffix.lower() in _TABLES or entry.is_dir())
+
+
 def by_role(path: Path) -> dict[str, Path]:
     """The parts of a data set: train, and any of unlabelled, validation and test that a folder holds by name."""
     if not path.exists():
         raise OnwardError(f"data.path: {path} does not exist. Give a CSV, TSV or JSON Lines file, or a folder.")
-    entries = sorted(e for e in path.iterdir() if e.is_dir() or e.suffix.lower() in _TABLES) if path.is_dir() else []
-    entries = [entry for entry in entries if not tree.is_litter(entry.name)]
+    entries = _entries(path) if path.is_dir() else []
     found = {role: [e for e in entries if re.fullmatch(names, e.stem.lower())] for role, names in _ROLES.items()}
     if not found["train"]:
         wraps = len(entries) == 1 and entries[0].is_dir()
