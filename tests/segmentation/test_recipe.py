@@ -116,10 +116,10 @@ def test_crops_are_captured_whole(kind, monkeypatch):
 
 def test_each_part_starts_from_its_own_weights_and_has_its_own_rate():
     still = "optimizer.kind=sgd optimizer.weight_decay=0 batch_norm.frozen=true steps=2 log_every=1 eval.sizes=[]"
-    line = f"train {TINY} {still} encoder.name=resnet18.tv_in1k encoder.drop_stages=1 encoder.lr=1e-30"
+    line = f"train {TINY} {still} encoder.name=resnet18.a1_in1k encoder.drop_stages=1 encoder.lr=1e-30"
     jobs.cli(f"{line} encoder.pretrained=true head.lr=0.1 --out first")
     assert [row["lr/2"] for row in jobs.rows("first")] == pytest.approx([0.1, 0.1 * 0.5**0.9])
-    pretrained = timm.create_model("resnet18.tv_in1k", pretrained=True).state_dict()
+    pretrained = timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
     assert torch.equal(weights("first")["encoder.layer3.1.conv2.weight"], pretrained["layer3.1.conv2.weight"])
     assert weights("first")["head.gcu.units.1.anchors"].mean() > 0.01  # k-means on features after a ReLU
 

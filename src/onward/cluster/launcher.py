@@ -1,6 +1,5 @@
 """`--nproc`: several processes on this machine. Unlike torchrun, it lets a run take all the time it needs to save."""
 
-import contextlib
 import os
 import signal
 import socket
@@ -9,11 +8,9 @@ import sys
 import time
 from collections.abc import Sequence
 
-import psutil
-
 from onward.cluster.placement import cpu_count, find_placement
 from onward.cluster.signals import STOPPING
-from onward.cluster.watch import LAUNCHER
+from onward.cluster.watch import LAUNCHER, kill_descendants
 from onward.errors import OnwardError
 
 _GRACE_SECONDS = 5
@@ -50,9 +47,8 @@ def run_processes(count: int, command: Sequence[str]) -> int:
         return _wait(processes)
     finally:
         for process in (process for process in processes if process.poll() is None):
-            with contextlib.suppress(psutil.Error):
-                for member in [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]:
-                    member.kill()
+            kill_descendants(process.pid)
+            process.kill()
             process.wait()
 
 

@@ -120,7 +120,12 @@ class Watch:
 def end_process(cause: str) -> NoReturn:
     with contextlib.suppress(OSError):
         print(f"Error: {cause}", file=sys.stderr, flush=True)
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            child.kill()
+    kill_descendants(os.getpid())
     os._exit(1)
+
+
+def kill_descendants(pid: int) -> None:
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()

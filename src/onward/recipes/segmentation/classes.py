@@ -18,6 +18,10 @@ Colour = tuple[int, int, int]
 _TABLES = r"(_?classes|class_dict|colou?rs|object150_info|objectinfo150)\.(csv|tsv|txt)"
 _NAME, _VALUE = ("name", "class", "class_name", "label"), ("id", "idx", "index", "value", "class_id", "pixel_value")
 _UNLABELLED = ("unlabelled", "unlabeled", "void", "ignore")
+_FIRST_COLOURS = (
+    *("deepskyblue", "red", "yellow", "darkviolet", "lightpink", "green", "darkorange", "saddlebrown", "blue"),
+    *("lime", "magenta", "aquamarine", "olive", "teal", "navy", "khaki", "maroon"),
+)
 
 
 class Class(NamedTuple):
@@ -127,8 +131,10 @@ def _usually_ignored(table: list[Class], seen: Mapping[int, int], data: Data, li
     return ({0} if listed else set()) | (set() if white_is_class else {255})
 
 
-def _distinct_colour(number: int) -> Colour:
-    """Hues a golden angle apart, so that neighbours in the list look unlike."""
+def _distinct_colour(number: int) -> Colour | None:
+    """After those with names, hues a golden angle apart, so that neighbours in the list look unlike."""
+    if number < len(_FIRST_COLOURS):
+        return _colour(_FIRST_COLOURS[number])
     parts = colorsys.hsv_to_rgb(number * 0.618034 % 1, (0.9, 0.55)[number // 3 % 2], (1.0, 0.6, 0.8)[number % 3])
     red, green, blue = (round(255 * part) for part in parts)
     return red, green, blue

@@ -116,7 +116,8 @@ class _Layer(nn.Module):
         if "merge_dropout" in parts:
             change = parts["merge_dropout"](change, seeds, self.salt + 1)
         x = parts["first_norm"](x + change)
-        change = parts["narrow"](parts["activation"](parts["widen"](x)))
+        # Transposed, or a CPU's GELU would build and keep a kernel for each count of tokens, and so fragment the heap.
+        change = parts["narrow"](parts["activation"](parts["widen"](x).T).T)
         return parts["second_norm"](x + parts["narrow_dropout"](change, seeds, self.salt + 2))
 
     def _all_read(self, x: Tensor, places: _Places) -> Tensor:

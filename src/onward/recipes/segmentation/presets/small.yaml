@@ -13,7 +13,7 @@ images:
   crop: 128
   label_rate: 2
 encoder:
-  name: resnet18.tv_in1k
+  name: resnet18.a1_in1k
   drop_stages: 1
   lr: 1.5e-3
 head:
