@@ -1,8 +1,8 @@
 """Keeping freed memory for the next step.
 
-glibc hands the top of its heap back to the kernel as soon as some of it is free, so every step on a CPU faults its
-activations in again, page by page. That can be a quarter of the step. Blocks above 32 MiB are still mapped one by one,
-as in the heap they would leave holes that raise the peak by half when shapes vary.
+glibc hands memory back to the kernel as soon as it is free, so every step on a CPU faults its activations in again,
+page by page. That can be a quarter of the step. Blocks above 128 MiB are still mapped one by one, as in the heap they
+would leave large holes when shapes vary.
 """
 
 import contextlib
@@ -25,9 +25,11 @@ def freed_memory_kept() -> Iterator[None]:
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_THRESHOLD, 2**25)
+    libc.mallopt(_MMAP_THRESHOLD, 2**27)  # which older versions refuse
     libc.mallopt(_TRIM_THRESHOLD, -1)
     try:
         yield
     finally:
-        libc.mallopt(_TRIM_THRESHOLD, 2**26)  # once set, the two no longer adapt; this is what they adapt up to
+        libc.mallopt(_MMAP_THRESHOLD, 2**25)  # once set, the two no longer adapt; this is what they adapt up to
+        libc.mallopt(_TRIM_THRESHOLD, 2**26)
         libc.malloc_trim(0)
