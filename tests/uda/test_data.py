@@ -154,9 +154,9 @@ def test_what_is_held_out_reaches_neither_stream_whatever_the_seed_or_order(load
 @pytest.mark.parametrize(
     ("written", "classes"),
     [
-        (["10", "2.0", "2", "1,00"], ["1", "2", "10"]),
+        (["10", "2.0", "2", "1,00", "1.000e+01", "２"], ["1", "2", "10"]),
         (["-1", "1"], ["-1", "1"]),
-        (["Sport", "sport", "sport", "World  news", "art"], ["art", "sport", "World news"]),
+        (["Sport", "sport", "sport", "sport.", "World  news", "art"], ["art", "sport", "World news"]),
     ],
 )
 def test_classes_as_people_write_them(load, written, classes):
@@ -174,7 +174,9 @@ def test_classes_as_people_write_them(load, written, classes):
         ("body,label\ngood,pos\n", {}, "no column 'text'. It begins 'body,label'"),
         ("text,mood\ngood,pos\n", {}, "has no labels.*data.label"),
         ("text,label\ngood,pos\n", {}, "only the class 'pos'"),
-        ("text,label\n", {}, "holds no text"),
+        ("text,label\n,pos\n,neg\n", {}, "holds no text"),
+        ("\n", {}, "a.csv is empty"),
+        ("text,label\ngood,1\nbad,2\nfilm,#DIV/0!\n", {}, "line 4: the label '#DIV/0!' may be"),
         ("text,label\ngood,pos\n", {"pair": "second"}, r"no column 'second'. Its columns are \['text', 'label'\]"),
         ("text,label\ngood,pos\nbad,neg\n", {"labels": 1}, "too few for 2 classes"),
         ("text,category,sentiment\ngood,a,pos\n", {}, "Choose one with data.label"),

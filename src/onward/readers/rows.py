@@ -31,8 +31,8 @@ def lines(path: Path, content: bytes | None = None) -> Iterator[str]:
             for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
                 if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
                     raise OnwardError(
-                        f"{path}, line {number}: this is not UTF-8 text. Unpack the file, or save it as UTF-8 "
-                        '(in a spreadsheet, as "CSV UTF-8").'
+                        f"{path}, line {number}: this is not UTF-8 text, or holds a NUL. Unpack the file, or save it "
+                        'as UTF-8 (in a spreadsheet, as "CSV UTF-8").'
                     )
                 if len(line) > MAX_CHARACTERS:
                     raise OnwardError(f"{path}, line {number}: over {MAX_CHARACTERS:,} characters. Shorten it.")
@@ -164,6 +164,14 @@ def _as_text(value: Any) -> str:
     # JSON can spell half of a character, as in a tweet that was cut short.
     text = value if isinstance(value, str) else json.dumps(value)
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def whole_number(text: str) -> int | None:
+    """Also as pandas and spreadsheets write one back: 1.0, 1,00 or 1e+00."""
+    if re.fullmatch(r"-?\d{1,15}([.,]0+|([.,]\d{1,18})?[eE]\+0?\d)?", text := text.strip()):
+        number = float(text.replace(",", "."))
+        return int(number) if number.is_integer() else None
+    return None
 
 
 def as_cell(text: str) -> str:

@@ -62,8 +62,7 @@ def read_table(layout: Layout, data: Data) -> list[Class]:
 
 
 def _whole(text: str, most: int) -> int:
-    number = int(re.sub(r"[.,]0+$", "", text.strip()))
-    if not 0 <= number <= most:
+    if (number := rows.whole_number(text)) is None or not 0 <= number <= most:
         raise ValueError
     return number
 

@@ -93,11 +93,11 @@ class _Writer:
                 files[name].write(array("q", [0]))
             for number, source in enumerate(sources):
                 print(f"Tokenising {source.path}, once.", file=sys.stderr)
-                before = files["label"].tell()
+                before = self.word_count
                 for chunk in chunks(filter(self._keeps, source)):
                     for name, values in self._columns(chunk, source, number).items():
                         files[name].write(np.asarray(values, _TYPES[name]).tobytes())
-                if files["label"].tell() == before:
+                if self.word_count == before:
                     short = f" of data.min_characters={self.least.characters}" * bool(self.short)
                     raise OnwardError(f"{source.path} holds no text{short}. Check that it is the file that you meant.")
         digest = hashlib.sha256(b"".join(part.digest() for part in self.digests.values())).hexdigest()

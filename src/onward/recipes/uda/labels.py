@@ -1,25 +1,28 @@
 """From labels as people write them to classes."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
 
 from onward import OnwardError
+from onward.readers.rows import whole_number
 from onward.recipes.uda.config import Data
 from onward.recipes.uda.corpus import Corpus
 from onward.recipes.uda.tokens import Array
 
-_MAY_MEAN_NONE = ("na", "n/a", "#n/a", "nan", "null", "?", "-", "unlabelled", "unlabeled")
+_MAY_MEAN_NONE = r"n/?a|nan|null|[?.-]|unlabell?ed|#n/a|#[a-z/0]+[!?]"  # the last two are a spreadsheet's errors
 
 
 def _plain(label: str) -> str:
-    """A column of whole numbers with gaps in it comes back from pandas or a spreadsheet as 1.0 or 1,00."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(label.split()))
+    label = " ".join(unicodedata.normalize("NFKC", label).split())
+    number = None if label.isdecimal() else whole_number(label)  # a code such as 007 keeps its zeros
+    return label if number is None else str(number)
 
 
 def _key(label: str) -> str:
-    return _plain(label).casefold()
+    return _plain(label).casefold().removesuffix(".") or label
 
 
 def find_classes(corpus: Corpus, data: Data, origin: object) -> list[str]:
@@ -42,7 +45,11 @@ def _in_data(corpus: Corpus, data: Data) -> list[str]:
         spellings.setdefault(_key(label), label)
     for marker in data.markers:
         spellings.pop(_key(marker), None)
-    unclear = [label for key, label in spellings.items() if key in _MAY_MEAN_NONE or (key == "-1" and "0" in spellings)]
+    unclear = [
+        label
+        for key, label in spellings.items()
+        if re.fullmatch(_MAY_MEAN_NONE, key) or (key == "-1" and "0" in spellings)
+    ]
     if unclear:
         raise OnwardError(
             f"{corpus.labels[unclear[0]]}: the label {unclear[0]!r} may be a class, or mean that there is none. If "

@@ -106,6 +106,8 @@ class Source:
     def _file(self) -> Iterator[Record]:
         columns = self.columns
         table = rows.Table(self.path, [columns.text] if columns.text else [*_TEXT, *_IDS])
+        if not table.first_line and not any(map(str.strip, rows.lines(self.path))):
+            raise OnwardError(f"{self.path} is empty. Check that it is the file that you meant.")
         if not table.columns and (kind := re.fullmatch(r"imdb_(un)?sup_\w+", self.path.stem.lower())):
             places = {"text": "1", "augmented": "2"} if kind[1] else {"text": "6", "label": "7"}
             columns, table = columns.model_copy(update=places), rows.Table(self.path, places.values())
