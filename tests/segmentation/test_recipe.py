@@ -22,6 +22,7 @@ from onward.recipes.segmentation.scores import confusion, summary
 
 WHOLE = "images.crop=none images.label_rate=8"
 EXACT = "batch_norm.frozen=true head.dropout=0 optimizer.kind=sgd steps=4 eval.sizes=[] eval.overlays=0"
+EXACT += " data.ignore=255"
 
 
 @pytest.fixture(autouse=True)

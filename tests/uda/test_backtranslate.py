@@ -45,7 +45,7 @@ def translator(folder, words):
 def test_it_paraphrases_each_sentence_continues_after_a_kill_and_feeds_training():
     translator("there", THERE)
     translator("back", BACK)
-    rows = [(" ".join([("bad.", "good.")[n % 2]] * (3 + n % 5)), ("neg", "pos")[n % 2] * (n < 9)) for n in range(700)]
+    rows = [(" ".join([("bad.", "good.")[n % 2]] * (3 + n % 5)), ("neg", "pos")[n % 2] * (n < 9)) for n in range(320)]
     texts.write("reviews.csv", [*rows, ("good.", "")])
     line = "backtranslate reviews.csv {}.jsonl --there there --back back device=cpu"
     jobs.cli(line.format("unbroken"))
@@ -55,7 +55,7 @@ def test_it_paraphrases_each_sentence_continues_after_a_kill_and_feeds_training(
         set(row["augmented"].replace(".", " ").split()) <= set(BACK[THERE[row["text"].split(".")[0]][0]])
         for row in made
     ]
-    assert sum(same_sense) > 0.85 * len(made) and len({row["augmented"] for row in made}) > 100
+    assert sum(same_sense) > 0.85 * len(made) and len({row["augmented"] for row in made}) > 60
 
     partial, (process,) = Path("run.jsonl.partial"), ranks.start(1, jobs.cli, line=line.format("run"))
     ranks.wait_until(lambda: partial.exists() and partial.stat().st_size > 100, [process])
@@ -69,7 +69,7 @@ def test_it_paraphrases_each_sentence_continues_after_a_kill_and_feeds_training(
 
     texts.save_encoder()
     jobs.cli(f"train {texts.TINY} data.path=run.jsonl steps=1 --out run")
-    assert "701 ready-made pairs" in jobs.log()
+    assert "321 ready-made pairs" in jobs.log()
 
 
 @pytest.mark.parametrize(

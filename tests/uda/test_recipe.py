@@ -69,7 +69,7 @@ def test_the_step_is_captured_whole_and_equals_the_eager_one(as_on_a_gpu, monkey
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_half_precision_trains(as_on_a_gpu, monkeypatch):
     monkeypatch.setattr(bert, "shapes_may_vary", lambda _: not as_on_a_gpu)
-    jobs.cli(f"train {TINY} precision=bf16 --out run")
+    jobs.cli(f"train {TINY} precision=bf16 method.tsa={'none' if as_on_a_gpu else 'log'} --out run")
     assert all(0 < row["loss"] < 2 and "skipped" not in row for row in jobs.rows("run"))
 
 

@@ -54,10 +54,7 @@ class Survey:
         tree, validation = _validation(layout, scoring.validation, table)
         train, scored = masks.check(layout.tree, pairs, self.reading), masks.check(tree, validation, self.reading)
 
-        seen: Counter[int] = Counter()
-        for entry in (*train, *scored):
-            seen.update(entry.pixels)
-        if not seen:
+        if not (seen := _pixels(train + scored)):  # no pair could be read
             self._sound(layout.tree, train, set())
         if known:
             self.classes, self.ignored = [Class(*entry) for entry in known["classes"]], known["ignored"]
@@ -77,15 +74,15 @@ class Survey:
             train, scored = self._hold_out(train)
         self.train = Examples(layout.tree, train, self.reading, values)
         self.validation = Examples(tree, scored, self.reading, values) if scored else None
-        counts: Counter[int] = Counter()
-        for entry in train:
-            counts.update(entry.pixels)
+        counts = _pixels(train)
         self.pixels = [counts[value] for value in values]
         if sum(map(bool, self.pixels)) < 2 and not known:
             raise OnwardError(
                 f"The training masks hold the values {sorted(counts)[:20]}, and {self.ignored} mean unlabelled, so "
                 "fewer than two classes occur. Give the class table an id for each value, or set data.ignore."
             )
+        if not (layout.lists or data.train) and (unused := len(layout.split("test"))):
+            self.notes.append(f"{unused:,} images are passed over, as they are marked for testing or in no list.")
         self._tell(train, scored)
 
     def facts(self) -> dict[str, Any]:
@@ -133,6 +130,13 @@ class Survey:
             self.notes.append(f"{twice:,} of the validation images also occur in training.")
         if not scored:
             self.notes.append("Nothing is held out, so only the training images are scored. Give eval.validation.")
+
+
+def _pixels(checked: list[Checked]) -> Counter[int]:
+    counts: Counter[int] = Counter()
+    for entry in checked:
+        counts.update(entry.pixels)
+    return counts
 
 
 def _validation(layout: Layout, name: str | None, table: list[Class]) -> tuple[Tree, list[Pair]]:

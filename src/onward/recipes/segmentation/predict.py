@@ -28,11 +28,9 @@ def _files(inputs: Sequence[Path]) -> Iterator[tuple[Tree, str]]:
             yield Tree(path.parent), path.name
             continue
         tree = Tree(path)
-        if not (
-            names := [
-                n for n in filter(images.is_image, tree.names) if not is_prediction(n) and kind_of(n)[0] != "mask"
-            ]
-        ):
+        kinds = {name: kind_of(name)[0] for name in tree.names if images.is_image(name) and not is_prediction(name)}
+        is_data_set = "image" in kinds.values()
+        if not (names := [name for name, kind in kinds.items() if kind != "mask" or not is_data_set]):
             raise OnwardError(f"{path} holds no image. Their names end in one of {' '.join(images.SUFFIXES)}.")
         yield from ((tree, name) for name in names)
 

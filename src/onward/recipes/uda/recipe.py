@@ -107,7 +107,7 @@ class UDA(onward.Recipe):
         tokeniser, classes = encoder.tokeniser_of(self.found_facts["encoder"], self.data), self.found_facts["classes"]
         stems = distinct_names([path.resolve().name if path.is_dir() else path.stem for path in inputs])
         for path, stem in zip(inputs, stems, strict=True):
-            source, table = Source(path, self.data), out / f"{stem}.predictions.csv"
+            source, table = Source(path, self.data, labelled=False), out / f"{stem}.predictions.csv"
             yield from predict.write(state["model"], tokeniser, classes, source, table, self.eval.batch_size)
 
     def export_folder(self, state: State, folder: Path) -> None:

@@ -19,6 +19,7 @@ from onward.recipes.uda.config import Columns
 _TEXT = ("text", "content", "sentence", "review")
 _LABEL = ("label", "labels", "class", "category", "sentiment")
 _IDS = ("input_ids", "ori_input_ids")
+_NO_COLUMN = "\0"
 _TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json")
 _ROLES = {
     "train": r"train|training|(.*_)?sup_train",
@@ -131,11 +132,11 @@ class Source:
                     f"{self.path} has no column {(given or usual[0])!r}. {has}. Name the right one with "
                     f"data.{setting}=NAME; in a file without a header, number the columns from 0."
                 )
-            return found or "\0"
+            return found or _NO_COLUMN
 
-        text, pair = find("text", *_TEXT, needed=True), find("pair", needed=True) if columns.pair else "\0"
-        label, again = find("label", *_LABEL), find("augmented", "augmented")
-        pair_again = find("augmented_pair", "augmented_pair")
+        text, pair = find("text", *_TEXT, needed=True), find("pair", needed=True) if columns.pair else _NO_COLUMN
+        label = find("label", *_LABEL) if self.labelled else _NO_COLUMN
+        again, pair_again = find("augmented", "augmented"), find("augmented_pair", "augmented_pair")
         if text in (label, pair):
             raise OnwardError(f"{self.path}: the column {text!r} is given two jobs. Check data.text and data.label.")
         for number, row in table:
@@ -192,7 +193,10 @@ def _digest(path: Path) -> str:
 
 
 def _entries(folder: Path) -> list[Path]:
-    entries = (entry for entry in folder.iterdir() if not tree.is_litter(entry.name))
+    try:
+        entries = [entry for entry in folder.iterdir() if not tree.is_litter(entry.name)]
+    except OSError as error:
+        raise OnwardError(f"Cannot read {folder}: {error.strerror}. Check the path.") from None
     return sorted(entry for entry in entries if entry.suffix.lower() in _TABLES or entry.is_dir())
 
 

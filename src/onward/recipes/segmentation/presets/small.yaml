@@ -1,4 +1,4 @@
-# Graph Convolutional Units on three stages of a pretrained ResNet-18, for your own masks: nine minutes on two CPU cores
+# Graph Convolutional Units on three stages of a pretrained ResNet-18, for your own masks: minutes on two CPU cores
 recipe: segmentation
 steps: 1800
 batch_size: 8
