@@ -45,14 +45,14 @@ def test_gcu_and_its_gradients(given, expected):
     )
     counts = [len(unit["anchors"]) for unit in given["units"]]
     units = gcu.Units(x.shape[1], counts, len(given["units"][0]["W_g"][0]), norm=False).double()
-    for unit, values in zip(units.units.values(), given["units"], strict=True):
+    for unit, values in zip(units.units.children(), given["units"], strict=True):
         unit.load_state_dict({own: tensor(values[theirs]) for own, theirs in names.items()})
     maps, parts = units(x, whole(x))
     outputs = torch.cat(laid_out(maps, parts), 1)
     close(torch.cat([x, outputs], 1), expected["output"])
     (outputs.square().sum() / 2).backward()
     close(x.grad, expected["grad_x"])
-    for unit, q, values in zip(units.units.values(), maps.split(counts, 3), expected["units"], strict=True):
+    for unit, q, values in zip(units.units.children(), maps.split(counts, 3), expected["units"], strict=True):
         close(q.flatten(1, 2), values["Q"])
         for own, theirs in names.items():
             close(getattr(unit, own).grad, values[f"grad_{theirs}"])
@@ -82,7 +82,7 @@ def test_k_means_finds_the_clusters_and_their_spread():
     centres, spread = torch.tensor([[0.0, 0, 0], [0, 9, 0], [0, 18, 0]]), torch.tensor([0.0, 0.4, 1.2])
     units = gcu.Units(3, [3], 4, norm=False)
     units.place((centres + spread * torch.randn(2000, 3, 3)).flatten(0, 1))
-    unit = units.units["0"]
+    unit = units.get_submodule("units.0")
     torch.testing.assert_close(unit.anchors[unit.anchors[:, 1].argsort()], centres, atol=0.1, rtol=0)
     torch.testing.assert_close(unit.scale_logits.sigmoid(), spread.clamp(0.05, 0.95).expand(3, 3), atol=0.03, rtol=0)
 

@@ -79,6 +79,8 @@ class Shards:
     def _shard(self) -> None:
         uses = Counter(p for _, p in self.root.named_parameters(remove_duplicate=False))
         scalars = {p for p in uses if not p.ndim}  # FSDP cuts along the first dimension
+        for parameter in uses:
+            parameter.data = parameter.data.contiguous()  # FSDP refuses channels-last weights
         for module in [*(block for model in self.modules for block in blocks_of(model)), self.root]:
             own = Counter(p for _, p in module.named_parameters(remove_duplicate=False))
             if module is self.root or all(uses[p] == count for p, count in own.items()):  # tied weights go to the root
@@ -107,7 +109,7 @@ class Shards:
             if not (isinstance(parameter, DTensor) and tuple(value.shape) == parameter.shape):
                 return value[:] if value.shape else value[()]
             each = math.ceil(len(parameter) / self.world.size)
-            rows = value[self.world.rank * each : (self.world.rank + 1) * each].to(self.device, copy=True)
+            rows = value[self.world.rank * each : (self.world.rank + 1) * each].to(self.device, copy=True).contiguous()
             shape, stride = parameter.shape, parameter.stride()
             return DTensor.from_local(rows, self.mesh, [Shard(0)], run_check=False, shape=shape, stride=stride)
 

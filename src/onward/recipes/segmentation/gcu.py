@@ -33,14 +33,15 @@ class Units(nn.Module):
     def __init__(self, channels: int, vertices: Sequence[int], width: int, norm: bool) -> None:
         super().__init__()
         self.vertices = list(vertices)
-        self.units: Any = nn.ModuleDict(
-            {str(i): Unit(channels, count, width, norm) for i, count in enumerate(vertices)}
-        )
+        # Not a ModuleList, whose entries are sharded one by one: `assign` reads all their anchors at once.
+        self.units: Any = nn.Module()
+        for number, count in enumerate(vertices):
+            self.units.add_module(str(number), Unit(channels, count, width, norm))
 
     def assign(self, x: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
         """For pixels [N, P, d], of which `real` are no padding: Q as [N, P, ΣV], and the residuals as [N, ΣV, d]."""
-        anchors = torch.cat([unit.anchors for unit in self.units.values()])
-        scales = torch.cat([unit.scale_logits for unit in self.units.values()]).sigmoid()
+        anchors = torch.cat([unit.anchors for unit in self.units.children()])
+        scales = torch.cat([unit.scale_logits for unit in self.units.children()]).sigmoid()
         precision = scales**-2
         closeness = x @ (anchors * precision).T - (x.square() @ precision.T + (anchors**2 * precision).sum(1)) / 2
         q = torch.cat([part.softmax(2) for part in closeness.split(self.vertices, 2)], 2)
@@ -53,13 +54,13 @@ class Units(nn.Module):
         with torch.autocast(features.device.type, enabled=False):  # distances are small differences of large sums
             x = features.permute(0, 2, 3, 1).flatten(1, 2).to(torch.promote_types(features.dtype, torch.float32))
             q, residuals = self.assign(x, inside(extents, height, width).flatten(1))
-            parts = zip(self.units.values(), residuals.split(self.vertices, 1), strict=True)
+            parts = zip(self.units.children(), residuals.split(self.vertices, 1), strict=True)
             return q.view(count, height, width, -1), [unit(part) for unit, part in parts]
 
     @torch.no_grad()
     def place(self, points: Tensor) -> None:
         """Put the vertices at the centres of k-means clusters of these features [P, d], scaled by their spread."""
-        for unit, count in zip(self.units.values(), self.vertices, strict=True):
+        for unit, count in zip(self.units.children(), self.vertices, strict=True):
             centres, members = k_means(points, count)
             variance = (members.T @ points.square()) / members.sum(0).clamp(min=1)[:, None] - centres.square()
             unit.anchors.copy_(centres)

@@ -9,7 +9,7 @@ sync_every:
 block_momentum:
 micro_batch:
 workers:
-compile: auto
+compile: false
 deterministic: false
 device: cpu
 threads:
