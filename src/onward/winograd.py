@@ -62,7 +62,7 @@ def _pays(x: Tensor, out: int, dilation: int) -> bool:
         return False
     (count, channels, height, width), span = x.shape, _TILE * dilation
     covered = math.ceil(height / span) * math.ceil(width / span) * span**2
-    return channels * out >= 32 * (channels + out) and count * height * width >= 512 and covered <= 1.6 * height * width
+    return channels * out >= 40 * (channels + out) and count * height * width >= 512 and covered <= 1.6 * height * width
 
 
 def convolve(x: Tensor, weight: Tensor, dilation: int = 1) -> Tensor:
