@@ -12,3 +12,8 @@ def optional(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise OnwardError(f'{error.name} is not installed. Run `pip install ".[{extra}]"` in the checkout.') from None
+
+
+def first_line(error: Exception) -> str:
+    """What such a library complains of, to quote in a message."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")

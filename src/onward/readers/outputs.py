@@ -1,4 +1,4 @@
-"""Writing the files of `onward predict`."""
+"""Writing the files that a user asked for."""
 
 import contextlib
 from collections.abc import Iterable, Iterator

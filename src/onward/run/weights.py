@@ -7,8 +7,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from onward.errors import OnwardError
+from onward.readers.outputs import replaced
 from onward.run.checkpoint import SUMS, Checkpoint, Damaged, best_saved, checkpoints_in
-from onward.run.files import replacing, writable
 from onward.run.journal import Journal
 
 
@@ -63,5 +63,5 @@ def export(checkpoint: Checkpoint, name: str, path: Path) -> None:
     if (path.parent / SUMS).exists() and (path.parent / "meta.json").exists():
         raise OnwardError(f"{path} lies inside a checkpoint. Export to another folder.")
     tensors = {key: value for key, value in states[name].items() if isinstance(value, Tensor)}
-    with writable(path), replacing(path) as temporary:
+    with replaced(path) as temporary:
         temporary.write_bytes(save(tensors, {"format": "pt"}))

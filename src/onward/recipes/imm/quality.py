@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from onward import OnwardError
+from onward.readers.extras import optional
 
 _MOST_REAL = 10_000  # the classifier needs a number for every pair
 
@@ -34,12 +35,7 @@ def scores(samples: Tensor, requested: Tensor, real: Tensor, labels: Tensor) -> 
 def _accuracy(samples: Tensor, requested: Tensor, real: Tensor, labels: Tensor) -> float:
     if len(labels.unique()) == 1:
         return (requested == labels[0]).double().mean().item()
-    try:
-        from sklearn.svm import SVC
-    except ModuleNotFoundError as error:
-        raise OnwardError(
-            'Scoring needs scikit-learn, which is not installed. Run `pip install ".[digits]"` in the checkout.'
-        ) from error
+    svm = optional("sklearn.svm", "digits")
 
     # This is SVC() with its default RBF kernel and gamma. Matrix products give that kernel several times faster.
     gamma = 1 / (real.shape[1] * real.var(correction=0))
@@ -47,7 +43,7 @@ def _accuracy(samples: Tensor, requested: Tensor, real: Tensor, labels: Tensor) 
     def kernel(images: Tensor) -> Tensor:
         return torch.cdist(images, real).square_().mul_(-gamma).exp_()
 
-    classifier = SVC(kernel="precomputed").fit(kernel(real).numpy(), labels.numpy())
+    classifier = svm.SVC(kernel="precomputed").fit(kernel(real).numpy(), labels.numpy())
     read = torch.cat([torch.from_numpy(classifier.predict(kernel(part).numpy())) for part in samples.split(1000)])
     return (read == requested).double().mean().item()
 

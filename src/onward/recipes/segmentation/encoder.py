@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from onward import OnwardError
-from onward.readers.extras import optional
+from onward.readers.extras import first_line, optional
 from onward.readers.weights import read_file, require_fit
 from onward.recipes.segmentation.config import Encoder
 
@@ -37,7 +37,7 @@ def build(settings: Encoder, pretrained: bool = False) -> Any:
     try:
         return timm.create_model(name, pretrained, features_only=True, **options)
     except Exception as error:  # each family refuses in its own way, and the hub's client in others
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        cause = first_line(error)
         if pretrained:
             remedy = "Give a file as encoder.weights, or set encoder.pretrained=false."
             raise OnwardError(f"encoder.name: cannot get the weights of {name}: {cause}. {remedy}") from None

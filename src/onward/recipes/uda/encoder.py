@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from onward import OnwardError
-from onward.readers.extras import optional
+from onward.readers.extras import first_line, optional
 from onward.readers.weights import require_fit
 from onward.recipes.uda import bert
 from onward.recipes.uda.config import Data, Model
@@ -35,7 +35,7 @@ def hub(setting: str, name: str) -> Iterator[Any]:
     except OnwardError:
         raise
     except Exception as error:  # it and its backends have no common base, and one raises Exception itself
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        cause = first_line(error)
         cause = "there is no such folder" if name.startswith((".", "/")) and not Path(name).is_dir() else cause
         raise OnwardError(
             f"{setting}: cannot load {name}: {cause}. Give the name of a model on the Hugging Face hub, or a folder "

@@ -14,7 +14,7 @@ from onward.recipes.uda.config import Method
 
 def annealing_threshold(schedule: str | None, fraction: float, classes: int) -> float:
     """η. A labelled text whose own class is more probable than this is dropped."""
-    rise = {None: 1, "linear": fraction, "log": -math.expm1(-5 * fraction), "exp": math.exp(5 * (fraction - 1))}
+    rise = {"linear": fraction, "log": -math.expm1(-5 * fraction), "exp": math.exp(5 * (fraction - 1))}
     return 1 / classes + rise[schedule] * (1 - 1 / classes) if schedule else math.inf
 
 

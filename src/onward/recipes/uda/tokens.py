@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -41,7 +42,6 @@ class Tokeniser:
         self.backend.no_truncation()
         self.backend.encode_special_tokens = True  # "[SEP]" in a user's text is text
         self.templates = [self._template("a"), self._template("a", "b")]
-        self._continues: NDArray[np.bool_] | None = None
 
     def _template(self, *texts: str) -> _Template:
         encoding = self.backend.encode(*texts)
@@ -77,15 +77,14 @@ class Tokeniser:
         starts[bounds] = True
         return Pieces(np.array(ids, np.int32), starts[:-1], np.array(bounds))
 
-    @property
+    @cached_property
     def continues(self) -> NDArray[np.bool_]:
         """Which pieces go on with a word, as WordPiece marks them. In other vocabularies each counts as a word."""
-        if self._continues is None:
-            prefix = json.loads(self.definition)["model"].get("continuing_subword_prefix")
-            vocabulary = self.backend.get_vocab()
-            self._continues = np.zeros(max(vocabulary.values()) + 1, bool)
-            self._continues[[i for piece, i in vocabulary.items() if prefix and piece.startswith(prefix)]] = True
-        return self._continues
+        prefix = json.loads(self.definition)["model"].get("continuing_subword_prefix")
+        vocabulary = self.backend.get_vocab()
+        continues = np.zeros(max(vocabulary.values()) + 1, bool)
+        continues[[i for piece, i in vocabulary.items() if prefix and piece.startswith(prefix)]] = True
+        return continues
 
     def _without_specials(self, text: Ids) -> tuple[list[int], list[int]]:
         second = text.types.count(1)
