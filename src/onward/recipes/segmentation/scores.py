@@ -35,7 +35,12 @@ def bands(logits: Sequence[Tensor], size: tuple[int, int]) -> Iterator[Tensor]:
 
 def classes_of(logits: Sequence[Tensor], size: tuple[int, int]) -> Tensor:
     dtype = torch.uint8 if len(logits[0]) <= 256 else torch.int32
-    return torch.cat([band.max(2).indices.to(dtype) for band in bands(logits, size)])
+    # Made beforehand: a small result kept from each band would pin the large blocks freed around it.
+    classes, top = torch.empty(size, dtype=dtype, device=logits[0].device), 0
+    for band in bands(logits, size):
+        classes[top : top + len(band)] = band.max(2).indices
+        top += len(band)
+    return classes
 
 
 def confusion(targets: Tensor, predicted: Tensor, classes: int) -> Tensor:
