@@ -8,9 +8,9 @@ import texts
 import torch
 
 from onward.engine.buffers import Buffers, restore_unless
-from onward.engine.hardware import tf32
 from onward.engine.peers import FlatGradients
 from onward.engine.step import Stepper
+from onward.precision import tf32
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an Apple GPU")

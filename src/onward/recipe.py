@@ -5,13 +5,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from onward.cluster.world import placement
+from onward.engine.hardware import Hardware
 from onward.errors import OnwardError
 from onward.picture import Picture
 from onward.plan import Stage, State
 from onward.readers.weights import read_file
 from onward.settings import Settings
+
+Weights = dict[str, Tensor] | dict[str, dict[str, Tensor]]
 
 
 class Recipe(Settings):
@@ -34,6 +39,10 @@ class Recipe(Settings):
         """The result of `find_facts`. Checkpoints hold it, so a trained model needs neither the data nor a download."""
         return self.find_facts()
 
+    def own_device(self) -> torch.device:
+        """Where this process computes: for fixed networks, such as a VAE, that do not belong in a checkpoint."""
+        return Hardware.choose(self, placement()).device
+
     def state(self) -> State:
         """The models, by name, the main one first. The generators are seeded. No data should be read here."""
         raise OnwardError(f"{type(self).__name__} needs a method state(self) that returns its models by name.")
@@ -41,11 +50,11 @@ class Recipe(Settings):
     def fill_first_weights(self, state: State) -> None:
         """Load pretrained weights, or fit some to the data. Called once, for a new run without `--weights`."""
 
-    def weights_from(self, state: State, file: Path) -> dict[str, Tensor]:
-        """For `--weights FILE`: the main model's whole state dict. Override this to read other layouts."""
+    def weights_from(self, state: State, file: Path) -> Weights:
+        """For `--weights FILE`: the main model's state dict, or several by name. Override it to read other layouts."""
         return read_file(file)
 
-    def weights_of_run(self, state: State, weights: dict[str, Tensor], facts: dict[str, Any]) -> dict[str, Tensor]:
+    def weights_of_run(self, state: State, weights: dict[str, Tensor], facts: dict[str, Any]) -> Weights:
         """For `--weights RUN`: the same, from that run's main model and found facts, which may name other classes."""
         return weights
 

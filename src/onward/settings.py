@@ -71,6 +71,7 @@ class Settings(Section):
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = Field(
         "fp32", description="Arithmetic of the forward pass. fp16 scales the loss."
     )
+    partial_weights: bool = Field(False, description="Of the weights to start from, load those that fit.")
     sync_batch_norm: bool = Field(False, description="Batch norm takes its statistics over all processes.")
     sync_every: PositiveInt | None = Field(None, description="Processes train alone, and average every so many steps.")
     block_momentum: float | None = Field(None, ge=0, lt=1, description="The momentum of those averages.")
@@ -149,6 +150,16 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in values.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
+
+
+def left_at_default(section: BaseModel, defaults: BaseModel | None = None) -> Iterator[str]:
+    """The dotted keys whose values are those of the class."""
+    for name, field in type(section).model_fields.items():
+        value, default = getattr(section, name), getattr(defaults, name, field.default)
+        if isinstance(value, BaseModel):
+            yield from (f"{name}.{key}" for key in left_at_default(value, default))
+        elif value == default:
+            yield name
 
 
 def _kinds(annotation: Any) -> Iterator[Any]:

@@ -65,23 +65,23 @@ def _pays(x: Tensor, out: int, dilation: int) -> bool:
     return channels * out >= 40 * (channels + out) and count * height * width >= 512 and covered <= 1.6 * height * width
 
 
-def convolve(x: Tensor, weight: Tensor, dilation: int = 1) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, dilation: int = 1, bias: Tensor | None = None) -> Tensor:
     """`F.conv2d` with a 3×3 kernel and `padding=dilation`, to a relative 2e-6. Where nothing is gained, it is that."""
     if not _pays(x, len(weight), dilation):
-        return F.conv2d(x, weight, None, 1, dilation, dilation)
+        return F.conv2d(x, weight, bias, 1, dilation, dilation)
     (count, channels, height, width), out = x.shape, len(weight)
     patches, tiles = (_rows if torch.compiler.is_compiling() else _remembered_rows)(count, height, width, dilation)
     pixels = F.pad(x.permute(0, 2, 3, 1).reshape(-1, channels), (0, 0, 0, 1))
     values = (_OF_PATCH @ pixels.index_select(0, patches).view(_PATCH**2, -1)).view(_PATCH**2, -1, channels)
     kernels = (_OF_KERNEL @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(_PATCH**2, channels, out)
     result = (_TO_TILE @ (values @ kernels).view(_PATCH**2, -1)).view(-1, out)
-    return result.index_select(0, tiles).view(count, height, width, out).permute(0, 3, 1, 2)
+    result = result.index_select(0, tiles)
+    return (result if bias is None else result + bias).view(count, height, width, out).permute(0, 3, 1, 2)
 
 
 class _Conv2d(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
-        y = convolve(x, self.weight, self.dilation[0])
-        return y if self.bias is None else y + self.bias.to(y.dtype)[:, None, None]
+        return convolve(x, self.weight, self.dilation[0], self.bias)
 
 
 def adopt(model: nn.Module) -> None:

@@ -10,9 +10,10 @@ from pydantic import ValidationError
 from torch import nn
 
 from onward import OnwardError
+from onward.generative import pixels
 from onward.recipes.imm import data, loss, process, quality, sampling
 from onward.recipes.imm.config import Method, Network, Sampling
-from onward.recipes.imm.network import DigitNetwork
+from onward.recipes.imm.mlp import DigitNetwork
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text(encoding="utf-8"))
 SHAPE, CLASSES = (1, 28, 28), 10
@@ -56,7 +57,7 @@ class Toy(nn.Module):
         self.classes = classes
         self.calls = []
 
-    def forward(self, x, tau1, tau2, labels, seeds):
+    def forward(self, x, tau1, tau2, labels, seeds, edits):
         self.calls.append(
             {
                 "tau1": tau1,
@@ -88,7 +89,8 @@ def batch(size, classes=3):
 
 @pytest.fixture(scope="module")
 def digits():
-    return data.load_digits()
+    images = data.Data().digits()
+    return images.decoded, images.labels
 
 
 @pytest.mark.parametrize("schedule", ["fm", "vp_cosine"])
@@ -129,7 +131,8 @@ def test_coefficients(run):
 @pytest.mark.parametrize("schedule", ["fm", "vp_cosine"])
 def test_ddim(schedule):
     case = REFERENCE["ddim"]
-    x_s = process.ddim(Method(schedule=schedule), *(double(case[name]) for name in ("x_t", "x", "t", "s")))
+    of_noisy, of_clean = process.ddim_coefficients(Method(schedule=schedule), double(case["t"]), double(case["s"]))
+    x_s = of_noisy * double(case["x_t"]) + of_clean * double(case["x"])
     assert_matches(x_s, case["outputs"][schedule])
 
 
@@ -181,10 +184,10 @@ def test_samplers(run):
 
 
 def test_pixel_encoding():
-    case, every_byte = REFERENCE["pixels"], torch.arange(256).to(torch.uint8)
-    assert_matches(data.encode(torch.tensor(case["pixels"], dtype=torch.uint8)).double(), case["outputs"]["encoded"])
-    assert data.decode(torch.tensor(case["values"])).tolist() == case["outputs"]["decoded"]
-    assert torch.equal(data.decode(data.encode(every_byte)), every_byte)
+    case, every_byte = REFERENCE["encoders"], torch.arange(256).to(torch.uint8)
+    assert_matches(pixels.encode(torch.tensor(case["pixels"], dtype=torch.uint8)).double(), case["outputs"]["encoded"])
+    assert pixels.decode(torch.tensor(case["values"])).tolist() == case["outputs"]["decoded"]
+    assert torch.equal(pixels.decode(pixels.encode(every_byte)), every_byte)
 
 
 def test_members_of_a_group_share_their_times():
@@ -300,7 +303,7 @@ def test_digits(digits):
 def test_missing_mlxtend_names_the_remedy(monkeypatch):
     monkeypatch.setitem(sys.modules, "mlxtend", None)
     with pytest.raises(OnwardError, match=r'pip install "\.\[digits\]"'):
-        data.load_digits()
+        data.Data().digits()
 
 
 def test_scores_tell_new_digits_from_copies_and_collapse(digits):

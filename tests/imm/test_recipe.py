@@ -65,8 +65,6 @@ def test_a_seed_gives_one_picture_in_any_batch_with_the_runs_own_network():  # p
 def test_a_users_own_images():
     images = np.random.default_rng(0).integers(256, size=(30, 20, 20, 3), dtype="uint8")
     np.savez("own.npz", images=images, labels=np.arange(30) % 3)
-    with pytest.raises(OnwardError, match=r"shape \[20, 20, 3\], but data.channels=1"):
-        jobs.cli(f"train {TINY} data.path=own.npz")
     jobs.cli(f"train {TINY} data.path=own.npz data.side=20 data.channels=3 data.classes=3 --out run")
     Path("own.npz").unlink()
     jobs.cli("sample run --out pictures sample.count=1")
@@ -85,6 +83,10 @@ def test_a_users_own_images():
         ("method.label_dropout=0", "null class"),
         ("optimizer.betas=[0.9,1]", "optimizer.betas"),
         ("eval.count=3", "eval.count"),
+        ("data.classes=0", "pixels needs classes"),
+        ("data.augment=0.1", "for a UNet"),
+        ("network.heads=2", "heads is a setting of kind=dit"),
+        ("network.size=B", "size needs kind=dit"),
     ],
 )
 def test_what_cannot_work_is_refused_up_front(settings, message):

@@ -110,6 +110,12 @@ class Driver:
                 self.optimizer.state.clear()
                 return
 
+    def retire(self) -> None:
+        """Free what no later step will use, which would otherwise fill the device and every checkpoint."""
+        self.optimizer.state.clear()
+        for name in ("rule", "flat"):
+            vars(self).pop(name, None)
+
     def rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups if group.get("lr") is not None]
 

@@ -13,11 +13,13 @@ from onward.engine.timeline import Leg, Timeline
 from onward.errors import OnwardError
 from onward.run.fingerprint import fingerprint
 from onward.run.likeness import Likeness, compare
-from onward.settings import Settings, flatten
+from onward.settings import Settings, flatten, left_at_default
 
 #: What a scheduler changes as it runs.
 _PROGRESS = {"last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i", "_step_count", "_last_lr"}
 _CONFIG = "config:"
+#: The settings that have their default value. One that a run never had changes nothing while it is among these.
+_DEFAULTS = "defaults"
 
 Experiment = dict[str, Any]
 
@@ -33,6 +35,7 @@ def describe(timeline: Timeline, config: Mapping[str, Any], weights: str | None,
     for key, value in flatten(config).items():
         if key not in Settings.model_fields and key.partition(".")[0] not in ("eval", "sample"):
             facts[_CONFIG + key] = value
+    facts[_DEFAULTS] = [_CONFIG + key for key in left_at_default(settings) if _CONFIG + key in facts]
     held = list(timeline.holdings.entries.values())
     known = [*held, *timeline.optimized, *(part for module in timeline.holdings.modules for part in module.modules())]
     known += [stream.dataset for leg in timeline.legs for stream in leg.stage.streams.values()]
@@ -132,6 +135,8 @@ def changes(old: Experiment, new: Experiment, done: int | None = None, scored: b
     """What differs, and of which kind each difference is for a run that has taken `done` steps."""
     found = {}
     for key in old | new:
+        if key == _DEFAULTS or (key not in old and key in new.get(_DEFAULTS, ())):
+            continue
         likeness = compare(old.get(key), new.get(key))
         if likeness is Likeness.SAME or (key == "first weights" and not (old.get(key) and new.get(key))):
             continue

@@ -16,6 +16,7 @@ from onward.cluster.placement import Placement, cpu_count
 from onward.data.seeding import generators_preserved
 from onward.engine.allocator import freed_memory_kept
 from onward.errors import OnwardError
+from onward.precision import tf32
 from onward.settings import Settings
 
 HALF_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -105,19 +106,6 @@ class Hardware:
             undo.enter_context(generators_preserved(self.device))
             undo.enter_context(torch.enable_grad())
             yield
-
-
-@contextlib.contextmanager
-def tf32(allowed: bool) -> Iterator[None]:
-    """Torch has two interfaces for this. Writing the old sets both, but reading it fails once the new was written."""
-    backends: Any = torch.backends
-    matmul, cudnn = backends.cuda.matmul, backends.cudnn
-    before = matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"
-    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
-    try:
-        yield
-    finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
 def _device(name: str, place: Placement) -> torch.device:

@@ -98,6 +98,8 @@ class Trainer:
 
     def run_stage(self, leg: Leg, advance: Callable[[int], None]) -> None:
         settings, requests, first = self.settings, self.crew.requests, self.done + 1
+        for driver in self.timeline.drivers_done_before(leg):
+            driver.retire()
         stepper = Stepper(leg, self.crew, self.tiers, self.memory)
         if self.stepper_state:
             stepper.load_state_dict(self.stepper_state, self.timeline.leg_at(self.done))

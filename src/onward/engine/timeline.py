@@ -108,6 +108,10 @@ class Timeline:
         """The stage that took the given step."""
         return next((leg for leg in self.legs if done <= leg.stop), self.legs[-1])
 
+    def drivers_done_before(self, leg: Leg) -> set[Driver]:
+        ahead = self.legs[self.legs.index(leg) :]
+        return {*self.drivers.values()} - {self.driver(phase) for later in ahead for phase in later.stage.phases}
+
     def seen_by(self, driver: Driver, done: int) -> tuple[int, int]:
         """How many steps and epochs an optimizer has been through when the run stands at `done`."""
         legs = [leg for leg in self.legs if leg.start < done and driver in map(self.driver, leg.stage.phases)]

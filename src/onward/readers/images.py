@@ -21,10 +21,13 @@ def is_image(name: str) -> bool:
     return name.lower().endswith((*SUFFIXES, ".heic", ".heif", ".avif", ".jxl", ".dng", ".cr2", ".nef", ".arw"))
 
 
-def decode(data: bytes, place: object) -> Image.Image:
-    """The image in its own mode, turned as its EXIF tag says. `place` names it in an error."""
+def decode(data: bytes, place: object, enough: int | None = None) -> Image.Image:
+    """The image in its own mode, turned as its EXIF tag says. `place` names it in an error. A JPEG is read faster
+    at a fraction of its size, if that leaves both sides `enough` pixels.
+    """
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image.draft(None, (enough and (enough, enough)) or None)
         image.load()
     except Image.DecompressionBombError:
         raise OnwardError(f"{place} has over {MAX_PIXELS // 10**6} megapixels. Shrink it, or cut it up.") from None

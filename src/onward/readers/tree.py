@@ -1,13 +1,12 @@
-"""The files of a folder or a zip, under the same names and in the same order. Nothing is unpacked to the disk."""
+"""The files of a folder, a zip or a tar, under the same names and in the same order."""
 
 import os
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 
 from onward.errors import OnwardError
+from onward.readers import archives
 
 MAX_FILE_BYTES = 2**30
 
@@ -40,27 +39,24 @@ def walk(folder: Path) -> Iterator[str]:
 
 class Tree:
     def __init__(self, path: Path) -> None:
-        self.path, self.zipped = path, not path.is_dir()
+        self.path, self.packed = path, not path.is_dir()
         if not path.exists():
-            raise OnwardError(f"{path} does not exist. Give a folder or a zip file.")
+            raise OnwardError(f"{path} does not exist. Give a folder, a zip or a tar file.")
 
     @cached_property
     def _members(self) -> dict[str, str]:
-        """By our name, the zip's own, which some Windows tools write with backslashes."""
-        parts = {member: member.replace("\\", "/").removeprefix("./").split("/") for member in self._zip().namelist()}
+        """By our name, the archive's own, which some Windows tools write with backslashes."""
+        parts = {member: member.replace("\\", "/").removeprefix("./").split("/") for member in self._archive.sizes}
         # A name that is absolute or has .. in it is passed over too, so none leads outside a folder of results.
         return {"/".join(p): m for m, p in parts.items() if all(p) and ":" not in p[0] and not any(map(is_litter, p))}
 
     @cached_property
     def names(self) -> list[str]:
-        return sorted(self._members if self.zipped else walk(self.path))
+        return sorted(self._members if self.packed else walk(self.path))
 
-    def _zip(self) -> zipfile.ZipFile:
-        try:
-            status = self.path.stat()
-            return _opened(self.path.absolute(), status.st_mtime_ns, status.st_size, os.getpid())
-        except (zipfile.BadZipFile, OSError):
-            raise OnwardError(f"{self.path} is not a zip file, or is damaged. Unpack it and give the folder.") from None
+    @property
+    def _archive(self) -> archives.Zip | archives.Tar:
+        return archives.opened(self.path)
 
     def place(self, name: str) -> str:
         """A file's name for messages."""
@@ -68,13 +64,13 @@ class Tree:
 
     def size(self, name: str) -> int | None:
         """A file's bytes, or None if there is no such file."""
-        if self.zipped:
-            return self._zip().getinfo(self._members[name]).file_size if name in self._members else None
+        if self.packed:
+            return self._archive.sizes[self._members[name]] if name in self._members else None
         return (self.path / name).stat().st_size if os.path.isfile(self.path / name) else None  # noqa: PTH113
 
     def stamp(self, names: Iterable[str]) -> object:
         """Changes whenever one of these files does, though none is read."""
-        paths = [self.path] if self.zipped else [self.path / name for name in names]
+        paths = [self.path] if self.packed else [self.path / name for name in names]
         states = (path.stat() if os.path.isfile(path) else None for path in paths)  # noqa: PTH113 (never raises)
         return str(self.path), str(self.path.resolve()), [s and (s.st_size, s.st_mtime_ns) for s in states]
 
@@ -84,13 +80,7 @@ class Tree:
         if size > MAX_FILE_BYTES:
             raise OnwardError(f"{self.place(name)} is over 1 GiB, too large for one sample. Shrink or remove it.")
         try:
-            return self._zip().read(self._members[name]) if self.zipped else (self.path / name).read_bytes()
-        except (OSError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-            cause = getattr(error, "strerror", None) or "the zip is damaged, encrypted or packed in an unusual way"
+            return self._archive.read(self._members[name]) if self.packed else (self.path / name).read_bytes()
+        except archives.DAMAGE as error:
+            cause = getattr(error, "strerror", None) or "the archive is damaged, encrypted or packed in an unusual way"
             raise OnwardError(f"Cannot read {self.place(name)}: {cause}. Restore the file.") from None
-
-
-@lru_cache(maxsize=16)
-def _opened(path: Path, *_state: int) -> zipfile.ZipFile:
-    """Once for each process, since a forked worker would share its parent's place in the file."""
-    return zipfile.ZipFile(path)

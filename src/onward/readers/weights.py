@@ -1,5 +1,6 @@
 """Files of weights, and whether they fit a model."""
 
+import hashlib
 import pickle
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,22 +9,28 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from onward.errors import OnwardError
+from onward.run.journal import Journal
+from onward.run.weights import locate
+
+_DEEPEST = 3  # as in models, generator, its keys
 
 
-def read_file(path: Path) -> dict[str, Tensor]:
-    """A state dict from safetensors, or from `torch.save` by the loader that runs no code."""
+def _load(path: Path) -> Any:
     try:
-        state: Any = (
-            load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        )
+        return load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError):
         raise OnwardError(
             f"{path} is damaged, or holds more than tensors and could only be loaded by running code from it. "
             "Give a .safetensors file, or what torch.save(model.state_dict(), ...) writes."
         ) from None
+
+
+def read_file(path: Path) -> dict[str, Tensor]:
+    """A state dict from safetensors, or from `torch.save` by the loader that runs no code."""
+    state = _load(path)
     if not isinstance(state, Mapping) or not all(
         isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()
     ):
@@ -32,12 +39,37 @@ def read_file(path: Path) -> dict[str, Tensor]:
     return dict(state)
 
 
+def read_models(path: Path) -> dict[str, Tensor]:
+    """Every tensor of a run, a checkpoint or a file of nested state dicts, by its dotted name."""
+
+    def tensors(nest: Any, prefix: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+        for key, value in nest.items() if isinstance(nest, Mapping) and depth else ():
+            yield from (
+                [(f"{prefix}{key}", value)]
+                if isinstance(value, Tensor)
+                else tensors(value, f"{prefix}{key}.", depth - 1)
+            )
+
+    nest = locate(path, "last", Journal()).read("weights") if path.is_dir() else _load(path)
+    return dict(tensors(nest, "", _DEEPEST))
+
+
+def digest_of(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def require_fit(own: Mapping[str, Any], given: Mapping[str, Any], origin: object, remedy: str) -> None:
     """Refuse, tensor by tensor, unless each of the state dicts in `own` has the keys and shapes of its namesake."""
-    problems = [f"  {name}: {problem}" for name, state in own.items() for problem in _mismatches(state, given[name])]
-    if problems:
+    if problems := misfits(own, given):
         shown = problems[:20] + [f"  and {len(problems) - 20} more"] * (len(problems) > 20)
         raise OnwardError("\n".join([f"The weights in {origin} do not fit. {remedy}", *shown]))
+
+
+def misfits(own: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+    return [f"  {name}: {problem}" for name, state in own.items() for problem in _mismatches(state, given[name])]
 
 
 def _mismatches(own: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[str]:

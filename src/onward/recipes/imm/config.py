@@ -1,11 +1,12 @@
 """Settings of Inductive Moment Matching (arXiv 2503.07565). The defaults of `Method` are the paper's for CIFAR-10."""
 
+import math
 from itertools import pairwise
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from onward import Section
+from onward import Listed, Section
 
 
 class Method(Section):
@@ -48,6 +49,9 @@ class Method(Section):
     label_dropout: float = Field(
         default=0.1, ge=0, le=1, description="How often the student sees the null class. Guidance needs more than 0."
     )
+    half_target: bool = Field(
+        default=False, description="Under mixed precision the target's pass uses it too, in place of float32."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -58,20 +62,67 @@ class Method(Section):
         return self
 
 
-class Network(Section):
-    """The small network for digits. It needs the `identity` parametrisation."""
+_DIT_SIZES = {"S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16), "XL": (1152, 28, 16)}
+_READ_ONLY_BY = {
+    "mlp": ("hidden", "embedding", "frequencies_in", "frequencies_out"),
+    "unet": ("multipliers", "attention"),
+    "dit": ("heads",),
+}
 
-    width: int = Field(default=192, ge=1, description="Features that pass from block to block.")
-    hidden: int = Field(default=256, ge=1, description="Gated units inside a block.")
-    depth: int = Field(default=4, ge=1, description="The number of residual blocks.")
-    embedding: int = Field(default=64, ge=1, description="Features that describe the two times and the class.")
+
+class Network(Section):
+    kind: Literal["mlp", "unet", "dit"] = Field(
+        default="mlp", description="The MLP is for tiny images such as digits, and needs the identity parametrisation."
+    )
+    size: Literal["S", "B", "L", "XL"] | None = Field(
+        default=None, exclude=True, description="Stands for the width, depth and heads of a published DiT."
+    )
+    width: int = Field(default=192, ge=1, description="Features from block to block; the base width of a UNet.")
+    depth: int = Field(default=4, ge=1, description="Residual blocks; in a UNet, at each level.")
+    patch: int = Field(default=1, ge=1, description="A UNet or DiT takes squares of this side as one position.")
+    dropout: float = Field(default=0.15, ge=0, lt=1, description="Dropout inside the blocks. A DiT has none.")
+
+    hidden: int = Field(default=256, ge=1, description="MLP: gated units inside a block.")
+    embedding: int = Field(default=64, ge=1, description="MLP: features that describe the two times and the class.")
     frequencies_in: int = Field(
-        default=11, ge=2, description="Spatial frequencies read along each axis. The higher ones are mostly noise."
+        default=11, ge=2, description="MLP: spatial frequencies read along each axis. Higher ones are mostly noise."
     )
     frequencies_out: int = Field(
-        default=18, ge=2, description="Spatial frequencies written along each axis, before tanh sharpens the edges."
+        default=18, ge=2, description="MLP: spatial frequencies written along each axis, before tanh sharpens edges."
     )
-    dropout: float = Field(default=0.15, ge=0, lt=1, description="Dropout on the gated units during training.")
+    multipliers: Listed[PositiveInt] = Field(
+        default=(2, 2, 2),
+        min_length=1,
+        description="UNet: each level's width over the base. The side halves each time.",
+    )
+    attention: Listed[PositiveInt] = Field(default=(16,), description="UNet: the sides of the levels that attend.")
+    heads: int = Field(default=6, ge=1, description="DiT: attention heads.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out_size(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or (size := str(values.get("size")).upper()) not in _DIT_SIZES:
+            return values
+        meant = dict(zip(("width", "depth", "heads"), _DIT_SIZES[size], strict=True))
+        if values.get("kind") != "dit" or meant.keys() <= values.keys():
+            raise ValueError("size needs kind=dit, and stands for width, depth and heads. Give it or those")
+        return meant | values | {"size": size}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for kind, names in _READ_ONLY_BY.items():
+            for name in names:
+                default = type(self).model_fields[name].default
+                if kind != self.kind and getattr(self, name) != default:
+                    remedy = list(default) if isinstance(default, tuple) else default
+                    raise ValueError(f"{name} is a setting of kind={kind}, not {self.kind}. Leave it at {remedy}")
+        if self.kind == "dit" and self.dropout:
+            raise ValueError("a DiT has no dropout. Set network.dropout=0")
+        if self.kind == "mlp" and self.patch != 1:
+            raise ValueError("the MLP has no patches. Set network.patch=1")
+        if self.kind != "mlp" and self.width % (unit := math.lcm(4, self.heads) if self.kind == "dit" else 4):
+            raise ValueError(f"width must be a multiple of {unit}, not {self.width}")
+        return self
 
 
 class Sampling(Section):
@@ -85,7 +136,7 @@ class Sampling(Section):
     grid: Literal["uniform", "edm", "explicit"] = Field(
         default="uniform", description="Times between jumps: uniform in t, uniform in η^(1/7) (edm), or from `etas`."
     )
-    etas: tuple[PositiveFloat, ...] = Field(
+    etas: Listed[PositiveFloat] = Field(
         default=(), description="For the explicit grid, the steps − 1 falling values of η = σ/α between jumps."
     )
     guidance: float = Field(

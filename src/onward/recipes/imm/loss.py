@@ -1,15 +1,20 @@
 """The loss: within a group, jumps from t to s must be distributed like the shorter jumps from r to s."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
 from onward import keyed
+from onward.precision import unmixed
 from onward.recipes.imm import process
 from onward.recipes.imm.config import Method
 from onward.recipes.imm.process import Backbone, Salt, precise
 
 
-def group_losses(network: Backbone, method: Method, images: Tensor, labels: Tensor, seeds: Tensor) -> Tensor:
+def group_losses(
+    network: Backbone, method: Method, images: Tensor, labels: Tensor, seeds: Tensor, edits: Tensor | None = None
+) -> Tensor:
     """One loss for each run of `group_size` samples. `images` are in the model's range.
 
     Every draw is a function of `seeds`, so a group has the same loss in any batch.
@@ -21,7 +26,7 @@ def group_losses(network: Backbone, method: Method, images: Tensor, labels: Tens
     s = process.time_quantile(method, u_s, t)
     noise = process.draw_noise(method, seeds, images.shape[1:], Salt.NOISE)
     dropped = keyed.uniform(seeds, salt=Salt.LABEL_DROPOUT) < method.label_dropout
-    return losses_at(network, method, images, labels, seeds, t=t, s=s, noise=noise, dropped=dropped)
+    return losses_at(network, method, images, labels, seeds, edits, t=t, s=s, noise=noise, dropped=dropped)
 
 
 def losses_at(
@@ -30,6 +35,7 @@ def losses_at(
     images: Tensor,
     labels: Tensor,
     seeds: Tensor,
+    edits: Tensor | None = None,
     *,
     t: Tensor,
     s: Tensor,
@@ -42,11 +48,11 @@ def losses_at(
     x = precise(images)
 
     # The two passes differ by very little, so they share image, noise and, through the seeds, dropout masks.
-    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+    with torch.no_grad(), nullcontext() if method.half_target else unmixed(x):
         x_r = process.add_noise(method, x, noise, each_r)
-        target = process.jump(network, method, x_r, each_r, each_s, labels, seeds)
+        target = process.jump(network, method, x_r, each_r, each_s, labels, seeds, edits)
     x_t = process.add_noise(method, x, noise, each_t)
-    y = process.jump(network, method, x_t, each_t, each_s, labels.masked_fill(dropped, network.classes), seeds)
+    y = process.jump(network, method, x_t, each_t, each_s, labels.masked_fill(dropped, network.classes), seeds, edits)
 
     groups = (len(t), method.group_size, -1)
     scale = kernel_weight(method, t, s) / method.bandwidth

@@ -24,16 +24,24 @@ class Salt(IntEnum):
     TIMES = 0
     NOISE = 1
     LABEL_DROPOUT = 2
+    MIRROR = 3
+    LATENT = 4
+    EDIT_CHANCES = 5
+    EDIT_AMOUNTS = 6
     DROPOUT = 1_000
     SAMPLING = 1_000_000
 
 
 class Backbone(Protocol):
-    """The network G inside f. The label `classes` is the null class. Its randomness comes from `seeds` alone."""
+    """The network G inside f. The label `classes` is the null class. Its randomness comes from `seeds` alone.
+    `edits` tell it how the image was augmented.
+    """
 
     classes: int
 
-    def __call__(self, x: Tensor, tau1: Tensor, tau2: Tensor, labels: Tensor, seeds: Tensor, /) -> Tensor: ...
+    def __call__(
+        self, x: Tensor, tau1: Tensor, tau2: Tensor, labels: Tensor, seeds: Tensor, edits: Tensor | None, /
+    ) -> Tensor: ...
 
     def parameters(self) -> Iterator[Tensor]: ...
 
@@ -106,16 +114,11 @@ def target_time(method: Method, t: Tensor, s: Tensor) -> Tensor:
     return r.minimum(t - method.min_gap).maximum(s)
 
 
-def _ddim_coefficients(method: Method, t: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+def ddim_coefficients(method: Method, t: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
+    """The shares of x_t and of the clean image in the point at time s on the path between them."""
     (alpha_t, sigma_t), (alpha_s, sigma_s) = alpha_sigma(method, t), alpha_sigma(method, s)
     ratio = torch.where(s == t, 1, sigma_s / sigma_t)  # also at s = t = 0
     return ratio, alpha_s - alpha_t * ratio
-
-
-def ddim(method: Method, x_t: Tensor, x: Tensor, t: Tensor, s: Tensor) -> Tensor:
-    """The point at time s on the path from the clean image `x` to `x_t`."""
-    of_noisy, of_clean = _ddim_coefficients(method, _per_image(t, x), _per_image(s, x))
-    return of_noisy * x_t + of_clean * x
 
 
 def coefficients(method: Method, t: Tensor, s: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -123,7 +126,7 @@ def coefficients(method: Method, t: Tensor, s: Tensor) -> tuple[Tensor, Tensor, 
     (alpha_t, sigma_t), (alpha_s, sigma_s) = alpha_sigma(method, t), alpha_sigma(method, s)
     n = alpha_t**2 + sigma_t**2
     if method.parametrisation == "identity":
-        c_skip, c_out = _ddim_coefficients(method, t, s)
+        c_skip, c_out = ddim_coefficients(method, t, s)
     elif method.parametrisation == "simple_edm":
         c_skip = (alpha_t * alpha_s + sigma_t * sigma_s) / n
         c_out = -method.sigma_data * (alpha_s * sigma_t - alpha_t * sigma_s) / n.sqrt()
@@ -137,10 +140,19 @@ def time_inputs(method: Method, t: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
     return TIME_SCALE * t, TIME_SCALE * (t - s if method.time_embedding == "stride" else s)
 
 
-def jump(network: Backbone, method: Method, x_t: Tensor, t: Tensor, s: Tensor, labels: Tensor, seeds: Tensor) -> Tensor:
+def jump(
+    network: Backbone,
+    method: Method,
+    x_t: Tensor,
+    t: Tensor,
+    s: Tensor,
+    labels: Tensor,
+    seeds: Tensor,
+    edits: Tensor | None = None,
+) -> Tensor:
     """f(x_t, t, s) = c_skip·x_t + c_out·G(c_in·x_t, τ₁, τ₂, class)."""
     c_in, c_skip, c_out = (_per_image(c, x_t) for c in coefficients(method, t, s))
     tau1, tau2 = time_inputs(method, t, s)
     dtype = next(network.parameters()).dtype  # float32 under autocast too, which keeps t and r apart
-    g = network((c_in * x_t).to(dtype), tau1.to(dtype), tau2.to(dtype), labels, seeds)
+    g = network((c_in * x_t).to(dtype), tau1.to(dtype), tau2.to(dtype), labels, seeds, edits)
     return c_skip * x_t + c_out * precise(g)

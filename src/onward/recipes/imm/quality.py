@@ -2,11 +2,34 @@
 
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
-from onward import OnwardError
+from onward import Eval, OnwardError, Stream
+from onward.generative.data import ImageSet
+from onward.generative.scoring import Draw, Scoring
 from onward.readers.extras import optional
 
 _MOST_REAL = 10_000  # the classifier needs a number for every pair
+
+
+def evaluation(draw: Draw, images: ImageSet, settings: Scoring, seed: int) -> Eval:
+    classes, seeds = len(images.classes), seed + torch.arange(settings.count)
+    others = settings.path or settings.folder or settings.statistics or settings.weights or settings.side
+    if not classes or others:
+        raise OnwardError(
+            "eval.features=pixels needs classes, and compares with the training images alone. Name a network, as in "
+            "eval.features=resnet18.a1_in1k, or set it to null."
+        )
+    if settings.count <= classes:
+        raise OnwardError(f"eval.count: scoring needs more samples than the {classes} classes.")
+    kept = torch.linspace(0, len(images) - 1, min(len(images), _MOST_REAL), dtype=torch.float64).round().long()
+    return Eval(
+        lambda state, batch: {"pixels": draw(state, *batch), "labels": batch[1]},
+        Stream(TensorDataset(seeds, seeds % classes)),
+        reduce=lambda drawn: scores(drawn["pixels"], drawn["labels"], images.pixels(kept), images.labels[kept]),
+        every=settings.every or "end",
+        name="quality",
+    )
 
 
 def scores(samples: Tensor, requested: Tensor, real: Tensor, labels: Tensor) -> dict[str, float]:
@@ -17,8 +40,6 @@ def scores(samples: Tensor, requested: Tensor, real: Tensor, labels: Tensor) -> 
     novelty: the mean distance to the nearest training image, relative to that from a training image to the nearest
         other one. Copying brings it to 0.
     """
-    kept = torch.linspace(0, len(real) - 1, min(len(real), _MOST_REAL), dtype=torch.float64).round().long()
-    real, labels = real[kept], labels[kept]
     samples, real = (images.cpu().flatten(1).double() / 255 for images in (samples, real))
     requested, labels = requested.cpu(), labels.cpu()
     classes, counts = requested.unique(return_counts=True)

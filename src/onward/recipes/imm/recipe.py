@@ -1,53 +1,83 @@
 """Inductive Moment Matching as a recipe: one network, one loss, an EMA to sample from."""
 
 import copy
-import math
 from collections.abc import Iterator
-from functools import partial
-from typing import Annotated, Any
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor
-from torch.utils.data import TensorDataset
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+from torch import Tensor, nn
 
 import onward
-from onward import Eval, Mean, OnwardError, Phase, Picture, Section, Seeds, Stage, Step, Stream
-from onward.recipes.imm import data, quality
+from onward import Eval, Mean, OnwardError, Phase, Picture, Section, Seeds, Stage, Step, Stream, keyed
+from onward.generative import pixels, scoring
+from onward.generative.data import ImageSet
+from onward.generative.drawing import Drawing, snapshots
+from onward.generative.recipe import Ema, ImageRecipe
+from onward.generative.warp import Warp
+from onward.plan import State
+from onward.readers.weights import read_models
+from onward.recipes.imm import augment, latents, quality
 from onward.recipes.imm.config import Method, Network, Sampling
 from onward.recipes.imm.data import Data
+from onward.recipes.imm.dit import DiT
 from onward.recipes.imm.loss import group_losses
-from onward.recipes.imm.network import DigitNetwork
+from onward.recipes.imm.mlp import DigitNetwork
+from onward.recipes.imm.process import Salt
 from onward.recipes.imm.sampling import generate, time_grid
+from onward.recipes.imm.unet import UNet
 
-State = dict[str, Any]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
-_PER_CLASS_IN_GRID = 16
-_MOST_IN_GRID = 400
+_PIXELS = "pixels"
 
 
 class Optimizer(Section):
-    betas: tuple[Decay, Decay] = Field(default=(0.9, 0.999), description="AdamW's decay rates.")
-    weight_decay: float = Field(default=0.0, ge=0, description="AdamW's weight decay.")
+    kind: Literal["adamw", "radam"] = Field(default="adamw", description="AdamW or RAdam.")
+    betas: tuple[Decay, Decay] = Field(default=(0.9, 0.999), description="Its decay rates.")
+    weight_decay: float = Field(default=0.0, ge=0, description="Its weight decay, decoupled from the gradient.")
 
 
-class Ema(Section):
-    half_life: PositiveFloat = Field(default=50_000, description="Samples after which a step's weights count half.")
-    rampup: PositiveFloat | None = Field(default=0.05, description="The half-life's limit, as a share of samples seen.")
+class Sample(Drawing, Sampling):
+    pass
 
 
-class Sample(Sampling):
-    count: PositiveInt = Field(default=100, description="How many pictures `onward sample` writes.")
-    seed: int = Field(default=0, ge=0, lt=2**62, description="The first picture's seed. The others count up from it.")
-    classes: tuple[NonNegativeInt, ...] = Field(default=(), description="Classes to draw, in turn. Left out, all.")
+class Scoring(scoring.Scoring):
+    features: str | None = Field(
+        default=_PIXELS, description="inception, dinov2, a timm model, or pixels for tiny images with classes."
+    )
+    count: int = Field(default=2000, gt=0, le=10**6, description="How many samples are scored.")
 
 
-class Scoring(Section):
-    count: PositiveInt = Field(default=2000, description="How many samples are scored.")
+@dataclass
+class Loss:
+    """Attributes:
+    warp: For augmentation, if there is any.
+    scales: The mean and deviation of latents, if the batches hold such.
+    """
+
+    method: Method
+    data: Data
+    warp: Warp | None
+    scales: tuple[Tensor, Tensor] | None
+
+    def __call__(self, state: State, batch: dict[str, Any]) -> Mean:
+        (stored, labels), seeds, edits = batch["images"], batch["seeds"], None
+        if self.scales:
+            noise = keyed.normal(seeds, stored.shape[1] // 2, *stored.shape[2:], salt=Salt.LATENT)
+            x = latents.drawn(stored, noise, *self.scales)
+        else:
+            x = pixels.encode(stored)
+            x = pixels.mirrored(x, seeds, Salt.MIRROR) if self.data.mirror else x
+        if self.warp:
+            x, edits = augment.augmented(self.warp, x, augment.draw(seeds, self.data.augment))
+        return Mean(group_losses(state["model"], self.method, x, labels, seeds, edits))
 
 
-class IMM(onward.Recipe):
+class IMM(ImageRecipe):
     lr: PositiveFloat = Field(default=1e-3, description="The peak learning rate.")
     lr_warmup: NonNegativeInt = Field(default=0, description="Steps over which the rate rises.")
     lr_decay: float = Field(default=0, ge=0, le=1, description="The last share of the run, in which it falls to 0.")
@@ -59,83 +89,95 @@ class IMM(onward.Recipe):
     sample: Sample = Sample()
     eval: Scoring = Scoring()
 
-    def state(self) -> State:
-        if self.method.parametrisation != "identity":
-            raise OnwardError("method.parametrisation: this network predicts clean images, so it needs identity.")
-        if max(self.sample.classes, default=0) >= self.data.classes:
-            raise OnwardError(f"sample.classes: the classes are 0 to {self.data.classes - 1}.")
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.network.kind == "mlp" and (self.method.parametrisation != "identity" or self.data.vae):
+            raise ValueError(
+                "The MLP predicts clean pixels, so it needs identity as method.parametrisation, and no VAE."
+            )
+        if self.data.augment and (self.network.kind != "unet" or self.data.vae):
+            raise ValueError("data.augment is for a UNet on pixels, which alone reads its labels. Set it to 0.")
         if self.sample.guidance != 1 and not self.method.label_dropout:
-            raise OnwardError(
+            raise ValueError(
                 "sample.guidance needs a null class, which method.label_dropout=0 never trains. Set it to 1."
             )
-        if self.eval.count <= self.data.classes:
-            raise OnwardError(f"eval.count: scoring needs more samples than the {self.data.classes} classes.")
+        return self
+
+    @cached_property
+    def images(self) -> ImageSet:
+        return self.data.open() if self.data.path or self.network.kind != "mlp" else self.data.digits()
+
+    @cached_property
+    def vae(self) -> latents.Vae:
+        return latents.Vae(self.data)
+
+    def find_facts(self) -> dict[str, Any]:
+        return super().find_facts() | ({"latent": list(self.vae.shape)} if self.data.vae else {})
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of what the network takes."""
+        return tuple(self.found_facts["latent"]) if self.data.vae else self.data.shape
+
+    def state(self) -> State:
+        self.sample.class_numbers(self.classes)
         time_grid(self.method, self.sample)  # refuses impossible times now, not after training
-        model = DigitNetwork(self.network, self.data.shape, self.data.classes)
+        unet = partial(UNet, augmented=self.data.augment > 0)
+        make: Any = {"mlp": DigitNetwork, "unet": unet, "dit": DiT}[self.network.kind]
+        model = make(self.network, self.shape, len(self.classes))
         return {"model": model, "ema": copy.deepcopy(model)}
 
+    def weights_from(self, state: State, file: Path) -> dict[str, Tensor]:
+        """The released layout has `model.` before each key, and fixed filters. Of several models, `ema` is taken."""
+        weights = read_models(file)
+        weights = {key.removeprefix("ema."): v for key, v in weights.items() if key.startswith("ema.")} or weights
+        weights = {key.removeprefix("module.").removeprefix("model."): value for key, value in weights.items()}
+        return {key: value for key, value in weights.items() if not key.endswith("resample_filter")}
+
     def stages(self, state: State) -> Stage:
-        pixels, labels = data.load(self.data)
-        group, classes = self.method.group_size, self.data.classes
-        optimizer = torch.optim.AdamW(state["model"].parameters(), self.lr, **self.optimizer.model_dump())
-        shown = torch.arange(min(classes * _PER_CLASS_IN_GRID, _MOST_IN_GRID))
-        grid = Stream(TensorDataset(shown, shown // _PER_CLASS_IN_GRID))
-        scored = self.sample.seed + torch.arange(self.eval.count)
+        device, group, images = self.own_device(), self.method.group_size, self.images
+        evals = [snapshots(self.draw, len(self.classes), self.data.side), *self._scores()]
+        dataset = latents.Latents(images, self.vae, device).joined_if_small() if self.data.vae else images.dataset
+        warp = Warp(self.data.side).to(device) if self.data.augment else None
+        loss = Loss(self.method, self.data, warp, latents.scales(self.data, device) if self.data.vae else None)
         return Stage(
             state=state,
-            data={
-                "images": Stream(TensorDataset(pixels, labels), group=group),
-                "seeds": Stream(Seeds(), group=group),
-            },
-            phases=[Phase(self.loss, optimizer, schedule=self.rate)],
+            data={"images": Stream(dataset, group=group), "seeds": Stream(Seeds(), group=group)},
+            phases=[Phase(loss, self._optimizer(state["model"]), schedule=self.rate)],
             updates=[onward.ema(state["model"], state["ema"], **self.ema.model_dump())],
-            evals=[
-                Eval(self.draw, grid, reduce=_grid, name="samples"),
-                Eval(
-                    self.draw,
-                    Stream(TensorDataset(scored, scored % classes)),
-                    reduce=partial(_scores, pixels, labels),
-                    every="end",
-                    name="quality",
-                ),
-            ],
+            evals=evals,
+            notes=[images.note()],
         )
 
-    def loss(self, state: State, batch: dict[str, Any]) -> Mean:
-        pixels, labels = batch["images"]
-        return Mean(group_losses(state["model"], self.method, data.encode(pixels), labels, batch["seeds"]))
+    def _optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        radam = partial(torch.optim.RAdam, decoupled_weight_decay=True)
+        make = radam if self.optimizer.kind == "radam" else torch.optim.AdamW
+        return make(model.parameters(), self.lr, self.optimizer.betas, weight_decay=self.optimizer.weight_decay)
+
+    def _scores(self) -> list[Eval]:
+        settings = self.eval
+        if (
+            settings.features
+            and self.data.vae
+            and latents.are_latents(self.images)
+            and not (settings.path or settings.statistics)
+        ):
+            raise OnwardError("Latents give no real images to score against. Set eval.path, or eval.features=null.")
+        if (settings.features or "").lower() == _PIXELS:
+            return [quality.evaluation(self.draw, self.images, settings, self.sample.seed)]
+        return settings.evals(self.draw, self.images, self.sample.seed)
 
     def rate(self, step: Step[float]) -> float:
         rising = (step.index + 1) / self.lr_warmup if self.lr_warmup else 1
         falling = (1 - step.fraction) / self.lr_decay if self.lr_decay else 1
         return min(1, rising, falling)
 
-    def draw(self, state: State, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
-        seeds, labels = batch
-        images = generate(state["ema"], self.method, self.sample, seeds, labels, self.data.shape)
-        return {"pixels": data.decode(images), "labels": labels}
+    def draw(self, state: State, seeds: Tensor, labels: Tensor) -> Tensor:
+        x = generate(state["ema"], self.method, self.sample, seeds, labels, self.shape)
+        return self.vae.decode(x) if self.data.vae else pixels.decode(x)
 
     def samples_from(self, state: State) -> Iterator[tuple[str, Picture]]:
-        device = next(state["ema"].parameters()).device
-        classes = torch.tensor(self.sample.classes or range(self.data.classes), device=device)
-        every_seed = self.sample.seed + torch.arange(self.sample.count, device=device)
-        first: list[Tensor] = []
-        for seeds in every_seed.split(self.micro_batch or self.batch_size or 256):
-            labels = classes[seeds % len(classes)]
-            pixels = self.draw(state, (seeds, labels))["pixels"].cpu()
-            first += pixels[: _MOST_IN_GRID - len(first)]
-            for seed, label, image in zip(seeds.tolist(), labels.tolist(), pixels, strict=True):
-                yield f"seed{seed:06d}-class{label}", Picture(image)
-        columns = len(classes) * max(1, round(math.sqrt(len(first)) / len(classes)))
-        yield "grid", Picture(torch.stack(first), columns)
-
-
-def _grid(drawn: dict[str, Tensor]) -> dict[str, Picture]:
-    return {"grid": Picture(drawn["pixels"], _PER_CLASS_IN_GRID)}
-
-
-def _scores(pixels: Tensor, labels: Tensor, drawn: dict[str, Tensor]) -> dict[str, float]:
-    return quality.scores(drawn["pixels"], drawn["labels"], pixels, labels)
+        return self.sample.pictures(partial(self.draw, state), self.classes, self.own_device(), self.at_a_time)
 
 
 RECIPE = IMM

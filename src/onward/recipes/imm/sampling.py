@@ -31,7 +31,7 @@ def generate_from(
 
     def guided_jump(x: Tensor, t: Tensor, s: Tensor) -> Tensor:
         y = process.jump(network, method, x, t, s, labels, seeds)
-        if sampling.guidance == 1:
+        if sampling.guidance == 1 or not network.classes:
             return y
         # f is affine in G, so guiding f is guiding G.
         y_null = process.jump(network, method, x, t, s, torch.full_like(labels, network.classes), seeds)

@@ -11,6 +11,7 @@ from PIL import Image
 
 from onward import OnwardError
 from onward.readers import images
+from onward.readers.archives import is_archive
 from onward.readers.outputs import distinct_names, replaced
 from onward.readers.rows import as_cell
 from onward.readers.tree import Tree
@@ -24,7 +25,7 @@ OVERLAY_SIDE = 2048
 
 def _files(inputs: Sequence[Path]) -> Iterator[tuple[Tree, str]]:
     for path in inputs:
-        if not (path.is_dir() or path.suffix.lower() == ".zip"):
+        if not (path.is_dir() or is_archive(path)):
             yield Tree(path.parent), path.name
             continue
         tree = Tree(path)

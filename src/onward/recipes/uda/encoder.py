@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from onward import OnwardError
-from onward.readers.extras import first_line, optional
+from onward.readers.extras import explained, optional, quiet
 from onward.readers.weights import require_fit
 from onward.recipes.uda import bert
 from onward.recipes.uda.config import Data, Model
@@ -25,26 +25,13 @@ Description = dict[str, str]
 @contextlib.contextmanager
 def hub(setting: str, name: str) -> Iterator[Any]:
     """Yields `transformers`, quiet, and explains its failure to load `name`."""
-    transformers = optional("transformers", "uda")
-    logging = transformers.utils.logging
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
+    remedy = (
+        "Give the name of a model on the Hugging Face hub, or a folder with its config.json, tokeniser and weights."
+    )
+    with quiet("transformers", "uda") as transformers, explained(f"{setting}: cannot load {name}", remedy):
+        if name.startswith((".", "/")) and not Path(name).is_dir():
+            raise FileNotFoundError("there is no such folder")
         yield transformers
-    except OnwardError:
-        raise
-    except Exception as error:  # it and its backends have no common base, and one raises Exception itself
-        cause = first_line(error)
-        cause = "there is no such folder" if name.startswith((".", "/")) and not Path(name).is_dir() else cause
-        raise OnwardError(
-            f"{setting}: cannot load {name}: {cause}. Give the name of a model on the Hugging Face hub, or a folder "
-            "with its config.json, tokeniser and weights."
-        ) from None
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
 
 
 def located(name: str) -> str:

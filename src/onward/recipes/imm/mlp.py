@@ -55,7 +55,9 @@ class DigitNetwork(nn.Module):
         self.down = nn.ModuleList(_zero_linear(config.hidden, config.width) for _ in range(config.depth))
         self.last = _zero_linear(config.width, channels * config.frequencies_out**2)
 
-    def forward(self, x: Tensor, tau1: Tensor, tau2: Tensor, labels: Tensor, seeds: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, tau1: Tensor, tau2: Tensor, labels: Tensor, seeds: Tensor, edits: Tensor | None = None
+    ) -> Tensor:
         angles = (torch.stack([tau1, tau2], 1)[:, :, None] * self.frequencies).flatten(1)
         one_hot = labels[:, None] == torch.arange(self.classes + 1, device=labels.device)
         condition = F.silu(self.condition(torch.cat([angles.sin(), angles.cos(), one_hot.to(angles.dtype)], 1)))

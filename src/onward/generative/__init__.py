@@ -1,0 +1,1 @@
+"""What recipes that draw images share: their data, the warp of their augmentations, and their scores."""

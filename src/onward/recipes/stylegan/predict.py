@@ -1,0 +1,57 @@
+"""Inverting a user's images: for each, a file of codes and a reconstruction."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from onward import OnwardError, Picture
+from onward.generative import pixels
+from onward.generative.data import squared
+from onward.readers import images
+from onward.readers.archives import is_archive
+from onward.readers.outputs import distinct_names, replaced
+from onward.readers.tree import Tree
+
+CODES, RECONSTRUCTION = "-codes.npy", "-reconstruction.png"
+
+_PIXELS_AT_A_TIME = 2**19
+
+
+def _files(inputs: Sequence[Path]) -> Iterator[tuple[Tree, str]]:
+    for path in inputs:
+        if not (path.is_dir() or is_archive(path)):
+            yield Tree(path.parent), path.name
+            continue
+        tree = Tree(path)
+        if not (names := [name for name in tree.names if images.is_image(name) and not name.endswith(RECONSTRUCTION)]):
+            raise OnwardError(f"{path} holds no image. Their names end in one of {' '.join(images.SUFFIXES)}.")
+        yield from ((tree, name) for name in names)
+
+
+def write(
+    invert: Callable[[Tensor], tuple[list[Tensor], Tensor]],
+    channels: int,
+    side: int,
+    device: torch.device,
+    at_a_time: int | None,
+    inputs: Sequence[Path],
+    out: Path,
+) -> Iterator[int]:
+    files = list(_files(inputs))
+    stems = distinct_names(str(PurePosixPath(name).with_suffix("")) for _, name in files)
+    pending = zip(files, stems, strict=True)
+    while batch := list(itertools.islice(pending, at_a_time or min(64, max(1, _PIXELS_AT_A_TIME // side**2)))):
+        real = np.stack([squared(tree.read(name), tree.place(name), channels, side) for (tree, name), _ in batch])
+        codes, made = invert(pixels.encode(torch.from_numpy(real).to(device)))
+        padded = pad_sequence([code.T for code in codes]).permute(2, 1, 0).cpu()
+        for (_, stem), own, image in zip(batch, padded, pixels.decode(made).cpu(), strict=True):
+            with replaced(out / f"{stem}{CODES}") as path, path.open("wb") as file:
+                np.save(file, own.contiguous().numpy())
+            with replaced(out / f"{stem}{RECONSTRUCTION}") as path:
+                Picture(image).image.save(path, "PNG")
+        yield len(batch)
