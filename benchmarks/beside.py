@@ -48,8 +48,9 @@ def with_onward(config, watch, folder):
     take = Stepper.take
 
     def timed(self, pieces, index, meter):
+        first = len(meter.unread)
         take(self, pieces, index, meter)
-        _, _, names, row, _ = meter.unread[-1]
+        _, _, names, row, _ = meter.unread[first]  # of the first phase
         watch.tick(row[0] / row[len(names)])
 
     with mock.patch.object(Stepper, "take", timed):
@@ -95,8 +96,21 @@ def _once(contender, preset, overrides, warm_up, steps):
     return (end - warm) / steps, warm - start, peak / 1e9, torch.stack(watch.losses).mean().item()
 
 
-def main(description, cases, baselines, samples):
-    """`cases` gives each one's preset, overrides and timed steps on a CPU; `samples` counts a recipe's in a step."""
+def matrix_rate(device):
+    """Operations a second in large products, in the type that the contenders use."""
+    size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
+    matrix, rates = torch.randn(size, size, device=device, dtype=dtype), []
+    for _ in range(3):
+        start = time.perf_counter()
+        float([(matrix @ matrix)[0, 0].clone() for _ in range(10)][-1])
+        rates.append(20 * size**3 / (time.perf_counter() - start))
+    return max(rates)
+
+
+def main(description, cases, baselines, samples, operations=None, compiled_baselines=True):
+    """`cases` gives each one's preset, overrides and timed steps on a CPU. `samples` counts a recipe's in a step, and
+    `operations` its arithmetic.
+    """
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("case", choices=cases)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
@@ -106,12 +120,12 @@ def main(description, cases, baselines, samples):
     options = parser.parse_intermixed_args()
     (preset, overrides, steps), gpu = cases[options.case], options.device == "cuda"
     overrides = [*overrides, f"device={options.device}", *["precision=bf16"] * gpu, *options.overrides]
-    warm_up, steps = (30, 200) if gpu else (1 + steps // 10, steps)
+    warm_up, steps = (32, 192) if gpu else (1 + steps // 10, steps)
     compiled = ["false", *["true"] * (gpu or options.compile)]
     contenders = {
         f"{name}{', compiled' * (value == 'true')}": (contender, [f"compile={value}"])
         for name, contender in (baselines | {"Onward": with_onward}).items()
-        for value in compiled
+        for value in (compiled if compiled_baselines or name == "Onward" else compiled[:1])
     }
 
     results = {name: [] for name in contenders}
@@ -120,7 +134,7 @@ def main(description, cases, baselines, samples):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 results[name].append(pool.submit(_once, contender, preset, overrides + own, warm_up, steps).result())
 
-    count = samples(Config().read(preset).override(overrides).recipe()[0])
+    count = samples(recipe := Config().read(preset).override(overrides).recipe()[0])
     medians = {
         name: [statistics.median(column) for column in zip(*rows, strict=True)] for name, rows in results.items()
     }
@@ -134,3 +148,7 @@ def main(description, cases, baselines, samples):
         spread = "–".join(f"{1000 * end(row[0] for row in results[name]):.0f}" for end in (min, max))
         cells = f"{1000 * seconds:.0f} ({spread})", f"{count / seconds:.3g}", f"{fastest / seconds:.2f}"
         print(f"| {name} | {' | '.join(cells)} | {start:.0f} | {peak:.1f} | {loss:.3f} |")
+    if operations:
+        ours = operations(recipe) / min(row[0] for name, row in medians.items() if name.startswith("Onward"))
+        peak = matrix_rate(options.device)
+        print(f"\nOnward does the work of {ours / 1e9:,.0f} GFLOP/s, {ours / peak:.0%} of the measured matrix rate.")

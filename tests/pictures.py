@@ -9,7 +9,11 @@ import torch
 
 FEATURES = "eval.features=resnet18.a1_in1k eval.side=32 eval.count=8"
 IMM = "imm/small data.path=discs data.side=8 device=cpu compile=false steps=8 batch_size=8 save_every=3 log_every=2"
-IMM += " lr_warmup=0 network.width=8 eval.features=null"
+IMM += " lr_warmup=0 network.width=8 network.multipliers=2 eval.features=null"
+UNET = f"{IMM} network.multipliers=1,2 network.attention=2 data.augment=0.3 network.dropout=0.2"
+DIT = "imm/imagenet256 data.path=discs data.side=8 data.vae=vae data.classes=2 device=cpu precision=fp32 steps=8"
+DIT += " batch_size=8 save_every=3 log_every=2 network.size=null network.width=8 network.depth=1 network.heads=2"
+DIT += " eval.features=null sample.steps=2"
 STYLEGAN = "stylegan/small data.path=discs data.side=8 device=cpu steps=8 batch_size=8 save_every=3 log_every=2"
 STYLEGAN += " network.widest=6 network.latent=6 network.style=8 network.label_layers=2 eval.features=null"
 EVERYTHING = "data.classes=auto mixing=0.9 r1.every=4 path_length.weight=2 path_length.every=3"

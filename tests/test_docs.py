@@ -17,6 +17,9 @@ BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re
 
 SMALLER = {
     "imm": "batch_size=16 eval.count=20",
+    "stylegan": "batch_size=4 eval.count=8 eval.real=8",
+    "stylegan/encoder": "batch_size=4 data.holdout=4",
+    "imm/small": "batch_size=4 eval.count=8 eval.real=8",
     "uda": "batch_size=2",
     "segmentation": "batch_size=2 images.sizes=64 images.crop=32 head.kmeans_images=2",
 }
@@ -27,7 +30,8 @@ def shortened(words):
     if words[0] != "train" or ".py:" in words[1]:
         return words
     steps = next((int(word[6:]) for word in words if word.startswith("steps=")), 3000)
-    return [*words, f"steps={steps // 100}", *SMALLER.get(words[1].partition("/")[0], SMALLER["imm"]).split()]
+    smaller = SMALLER.get(words[1]) or SMALLER.get(words[1].partition("/")[0], SMALLER["imm"])
+    return [*words, f"steps={steps // 100}", *smaller.split()]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
@@ -39,7 +43,7 @@ def test_examples_run(page):
         elif language == "python":
             script.append(text)
         elif language == "sh":
-            for words in (shlex.split(line, comments=True) for line in text.splitlines()):
+            for words in (shlex.split(line, comments=True) for line in text.replace("\\\n", "").splitlines()):
                 if words[0] == "onward":
                     jobs.cli(shlex.join(shortened(words[1:])))
                 elif Path(words[1]).is_file():

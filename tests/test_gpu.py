@@ -1,6 +1,7 @@
 """The paths that need an accelerator."""
 
 import jobs
+import pictures
 import pytest
 import ranks
 import scenes
@@ -173,3 +174,31 @@ def test_recipes_follow_the_cpu_and_resume_to_the_bit_in_bf16(recipe, compiles):
     jobs.assert_identical("run", "unbroken")
     assert ("compiled whole" in jobs.log()) == (compiles == "true")
     assert "predictions" in jobs.cli(f"predict run {'reviews.csv' if recipe == 'uda' else 'data'} --out out")
+
+
+@cuda
+@pytest.mark.parametrize("compiles", ["false", "true"])
+@pytest.mark.parametrize("recipe", ["unet", "dit", "ada", "growing", "encoder"])
+def test_generative_recipes_follow_the_cpu_and_resume_to_the_bit_in_bf16(recipe, compiles):
+    pictures.write()
+    pictures.save_vae()
+    jobs.cli(f"train {pictures.STYLEGAN} steps=2 --out gan")
+    line = {
+        "unet": f"{pictures.UNET} {pictures.FEATURES} optimizer.kind=radam",
+        "dit": pictures.DIT,
+        "ada": f"{pictures.STYLEGAN} {pictures.EVERYTHING}",
+        "growing": f"{pictures.STYLEGAN} {pictures.GROWING}",
+        "encoder": f"{pictures.ENCODER} generator=gan loss.perceptual=0.17 precision=fp32",
+    }[recipe]
+    jobs.commands(f"train {line} lr=1e-7 device={where} compile={compiles} --out {where}" for where in ("cpu", "cuda"))
+    ours, theirs = ([v for row in jobs.rows(run) for k, v in row.items() if "loss" in k] for run in ("cuda", "cpu"))
+    assert ours == pytest.approx(theirs, rel=2e-2, abs=1e-4)
+
+    line = f"train {line} device=cuda precision=bf16 deterministic=true compile={compiles}"
+    jobs.cli(f"{line} --out unbroken")
+    jobs.crashing(jobs.cli, at=5, line=f"{line} --out run")
+    jobs.cli(f"{line} --out run")
+    jobs.assert_identical("run", "unbroken")
+    assert ("compiled whole" in jobs.log()) == (compiles == "true")
+    use = "predict run discs" if recipe == "encoder" else "sample run sample.count=4"
+    assert "Wrote" in jobs.cli(f"{use} --out out")

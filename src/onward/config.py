@@ -164,8 +164,8 @@ def _recipe_class(name: str) -> type["Recipe"]:
         known = sorted({str(read_yaml(path).get("recipe")) for path in presets().values()} - {"None"})
         if name.lower() not in known:
             raise OnwardError(f"recipe: {name!r} is neither file.py:name nor one of {', '.join(known)}.")
-        folder, _, module = name.lower().partition(".")
-        return importlib.import_module(f"onward.recipes.{folder}.{module or 'recipe'}").RECIPE
+        folder, _, file = name.lower().partition(".")
+        return importlib.import_module(f"onward.recipes.{folder}.{file or 'recipe'}").RECIPE
 
     file, _, attribute = name.rpartition(":")
     spec = importlib.util.spec_from_file_location(f"onward_user_{Path(file).stem}", file)

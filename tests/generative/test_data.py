@@ -38,7 +38,7 @@ def opened(path, **settings):
 
 def packed(kind):
     for litter in ("discs/.DS_Store", "discs/red/._001.png", "discs/__MACOSX/red/001.png", "discs/red/notes.txt"):
-        Path(litter).parent.mkdir(exist_ok=True)
+        Path(litter).parent.mkdir(parents=True, exist_ok=True)
         Path(litter).write_text("litter")
     return shutil.make_archive("set", kind, ".", "discs")
 

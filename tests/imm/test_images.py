@@ -10,15 +10,11 @@ import pictures
 import pytest
 import ranks
 import torch
+from pictures import DIT, UNET
 from safetensors.torch import load_file
 
 from onward.config import Config
 from onward.recipes.imm import latents
-
-UNET = f"{pictures.IMM} data.augment=0.3 network.dropout=0.2"
-DIT = "imm/imagenet256 data.path=discs data.side=8 data.vae=vae data.classes=2 device=cpu precision=fp32 steps=8"
-DIT += " batch_size=8 save_every=3 log_every=2 network.size=null network.width=8 network.depth=1 network.heads=2"
-DIT += " eval.features=null sample.steps=2"
 
 
 @pytest.fixture(autouse=True)
@@ -39,13 +35,16 @@ def test_both_networks_resume_exactly_and_keep_their_gradient_in_pieces_and_proc
         jobs.assert_identical(name, f"unbroken-{name}")
         torch.testing.assert_close(*(jobs.rows(run) for run in (name, f"two-{name}")), rtol=1e-3, atol=1e-5)
         ours, theirs = (jobs.final_state(run)["optimizers"][""] for run in (name, f"two-{name}"))
-        first, second = (torch.cat([slot["exp_avg"].flatten() for slot in each.values()]) for each in (ours, theirs))
+        first, second = (
+            torch.cat([slot.get("exp_avg", slot.get("momentum")).flatten() for slot in each.values()])
+            for each in (ours, theirs)
+        )
         assert (first - second).norm() < 1e-3 * first.norm()
         grids = [pictures.read(f"{run}/pictures", "*.png") for run in (name, f"two-{name}")]
         assert all(np.abs(grid - grids[1][file]).max() <= 1 for file, grid in grids[0].items())
 
 
-@pytest.mark.parametrize("line", [UNET, DIT], ids=["unet", "dit"])
+@pytest.mark.parametrize("line", [f"{UNET} optimizer.kind=radam", DIT], ids=["unet", "dit"])
 def test_the_step_is_captured_whole(line, monkeypatch):
     monkeypatch.setattr("onward.engine.lowering.lower", lambda graph, *_: graph)
     pictures.save_vae()

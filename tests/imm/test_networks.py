@@ -13,6 +13,7 @@ from onward.recipes.imm import augment, latents, loss, process
 from onward.recipes.imm.config import Method, Network
 from onward.recipes.imm.data import Data
 from onward.recipes.imm.dit import DiT
+from onward.recipes.imm.muon import Muon
 from onward.recipes.imm.recipe import IMM
 from onward.recipes.imm.unet import UNet
 
@@ -78,7 +79,7 @@ def test_latents_are_drawn_and_scaled():
 
 
 def test_the_unets_two_passes_share_their_masks_and_a_sample_keeps_its_own_in_any_batch():  # pitfall 32
-    network, method = tiny("unet", dropout=0.5)
+    network, _ = tiny("unet", dropout=0.5)
     x, labels, seeds, t = torch.randn(4, 3, 8, 8), torch.zeros(4).long(), torch.arange(4), torch.full((4,), 500.0)
     first = network(x, t, t, labels, seeds)
     assert torch.equal(first, network(x, t, t, labels, seeds))
@@ -101,3 +102,20 @@ def test_half_precision_leaves_the_times_in_float32(kind, dtype):  # pitfall 32
     target, student = seen
     assert student.dtype == target.dtype == torch.float32 and not torch.equal(student, target)
     assert value.isfinite().all() and student.requires_grad and not target.requires_grad
+
+
+def test_muon_moves_a_kernel_as_torchs_moves_a_matrix_and_the_rest_as_adamw_does():
+    kernel, bias = torch.randn(16, 24, 3, 3, requires_grad=True), torch.randn(16, requires_grad=True)
+    matrix, other, start = (x.detach().clone().requires_grad_() for x in (kernel.flatten(1), bias, kernel.flatten(1)))
+    optimizers = [
+        Muon([kernel, bias], 0.1, (0.9, 0.99), 0.1),
+        torch.optim.Muon([matrix], 0.1, 0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([other], 0.1, (0.9, 0.99), weight_decay=0.1),
+    ]
+    for _ in range(3):
+        kernel.grad, bias.grad = torch.randn_like(kernel), torch.randn(16)
+        matrix.grad, other.grad = kernel.grad.flatten(1).clone(), bias.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (kernel.flatten(1) - matrix).norm() < 0.03 * (matrix - start).norm()  # torch's works in bfloat16
+    torch.testing.assert_close(bias, other)

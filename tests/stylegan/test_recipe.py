@@ -30,7 +30,7 @@ def trained(run):
         return state
 
 
-def test_it_learns_each_class_and_its_average_knows_the_mean_w():
+def test_it_learns_each_class_and_its_average_knows_the_mean_w_and_an_encoder_learns_to_invert_it():
     wider = "network.widest=16 network.conditioning=genforce"
     jobs.cli(f"train {STYLEGAN} {wider} data.classes=auto steps=250 lr=0.01 save_every=1000 --out run")
     ema, seeds = trained("run")["ema"], torch.arange(512)
@@ -38,6 +38,11 @@ def test_it_learns_each_class_and_its_average_knows_the_mean_w():
     assert ((colours[:, 0] > colours[:, 2]) == seeds % 2).float().mean() > 0.9
     mean = ema.mapped(ema.latents(seeds), seeds % 2).mean(0)
     assert (ema.w_avg - mean).norm() < 0.5 * mean.norm()  # it has had one and a quarter time constants
+
+    wider = "encoder.width=8 encoder.widest=8 encoder.pyramid=8 loss.adversarial=0"
+    jobs.cli(f"train {ENCODER} generator=run {wider} steps=60 lr=0.01 eval_every=2 save_every=1000 --out encoder")
+    errors = [row["val/mse"] for row in jobs.rows("encoder")]
+    assert errors[-1] < 0.6 * errors[0]
 
 
 @pytest.mark.parametrize(("kind", "crashes"), [("ada", [6]), ("growing", [8, 11, 17])])
@@ -57,7 +62,9 @@ def test_it_resumes_exactly_between_lazy_steps_and_in_mid_fade(kind, crashes):  
 
 
 def test_processes_and_pieces_keep_groups_whole_and_give_the_same_gradient():
-    lines = {kind: f"train {line} batch_size=16 lr=1e-7" for kind, line in KINDS.items()}
+    # From later weights, as version 1 begins by normalising a constant, which magnifies rounding ten thousand times.
+    jobs.commands(f"train {line} steps=3 --out start-{kind}" for kind, line in KINDS.items())
+    lines = {kind: f"train {line} batch_size=16 lr=1e-7 --weights start-{kind}" for kind, line in KINDS.items()}
     ranks.run(2, jobs.commands, lines=[f"{line} micro_batch=4 --out two-{kind}" for kind, line in lines.items()])
     for kind, line in lines.items():
         jobs.cli(f"{line} --out {kind}")
@@ -175,14 +182,12 @@ def test_the_encoder_resumes_leaves_the_generator_alone_and_writes_codes_that_gi
     assert np.abs(drawn - pictures.read("out/red", "003*.png")["003-reconstruction.png"]).max() <= 1
 
 
-def test_the_encoder_improves_on_unseen_images_with_all_three_losses():
+def test_the_encoder_trains_with_all_three_losses():
     jobs.cli(f"train {STYLEGAN} steps=2 --out gan")
-    jobs.cli(
-        f"train {ENCODER} generator=gan loss.perceptual=0.17 steps=12 lr=0.03 eval_every=2 save_every=99 --out run"
-    )
-    rows = jobs.rows("run")
-    assert {"e/mse", "e/perceptual", "e/adversarial", "d/r1"} <= rows[0].keys()
-    assert rows[-1]["val/mse"] < 0.8 * rows[0]["val/mse"] and "4 of them are held out" in jobs.log()
+    jobs.cli(f"train {ENCODER} generator=gan loss.perceptual=0.17 steps=1 --out run")
+    (row,) = jobs.rows("run")
+    assert row["e/loss"] == pytest.approx(row["e/mse"] + 0.17 * row["e/perceptual"] + 0.08 * row["e/adversarial"])
+    assert min(row["d/r1"], row["val/perceptual"]) > 0 and "4 of them are held out" in jobs.log()
 
 
 @pytest.mark.parametrize(

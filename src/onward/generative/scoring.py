@@ -50,10 +50,18 @@ class Scoring(Section):
         if training.settings.channels == 4:
             raise OnwardError("eval.features: no such network takes data.channels=4. Set it to null.")
         scorer = _Scorer(self, draw, training, seed)
-        every, name = self.every or "end", scorer.name("frechet")
+        name = scorer.name("frechet")
         places = Stream(torch.arange(self.count))
         return [
-            Eval(scorer.measure, places, reduce=scorer.reduce, every=every, best="min", monitor=name, name="quality")
+            Eval(
+                scorer.measure,
+                places,
+                reduce=scorer.reduce,
+                every=self.every or "end",
+                best="min",
+                monitor=name,
+                name="quality",
+            )
         ]
 
 

@@ -1,12 +1,13 @@
 """The ways in which people keep a set of images, each as a numbered list."""
 
+import contextlib
 import io
 import os
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ _LMDB_NOTES = (b"length", b"__len__", b"__keys__", b"num-samples", b"num_samples
 _HELD_OUT = {"val", "valid", "validation", "test", "testing"}
 _ACCEPTED = "a folder, a zip, a tar, a list file, an LMDB, an .npy or an .npz"
 _HOW_TO_SAVE = "Write it with numpy.savez(path, images=..., labels=...): uint8 images, and an integer for each."
+_OPEN: dict[object, tuple[object, Any]] = {}
 
 Item = bytes | NDArray[Any]
 
@@ -207,7 +209,20 @@ class Lmdb(Source):
             raise OnwardError(f"Cannot read {self.path}: {first_line(error)}. Restore the database.") from None
 
     def _database(self) -> Any:
-        return _lmdb(self.path.resolve(), self.path.stat().st_ino, self.path.stat().st_size, os.getpid())
+        """A database may be open only once in a process, and may not be used after a fork."""
+        status = self.path.stat()
+        file, state = (status.st_dev, status.st_ino), (status.st_size, os.getpid())
+        if file in _OPEN and _OPEN[file][0] != state:
+            _OPEN.pop(file)[1].close()
+        if file not in _OPEN:
+            options = {"subdir": False, "readonly": True, "lock": False, "readahead": False}
+            with contextlib.ExitStack() as failing:
+                database = failing.enter_context(optional("lmdb", "images").open(str(self.path), **options))
+                if (database.info()["last_pgno"] + 1) * database.stat()["psize"] > status.st_size:
+                    raise OnwardError(f"{self.path} is cut short. Restore it.")  # reading on would crash the process
+                failing.pop_all()
+            _OPEN[file] = state, database
+        return _OPEN[file][1]
 
     def read(self, index: int) -> Item:
         with self._database().begin() as reading:
@@ -215,12 +230,3 @@ class Lmdb(Source):
 
     def place(self, index: int) -> str:
         return f"{self.path}, key {self.names[index].decode(errors='replace')!r}"
-
-
-@lru_cache(maxsize=16)
-def _lmdb(path: Path, *_state: int) -> Any:
-    """A database may be open only once in a process, and may not be carried through a fork."""
-    database = optional("lmdb", "images").open(str(path), subdir=False, readonly=True, lock=False, readahead=False)
-    if (database.info()["last_pgno"] + 1) * database.stat()["psize"] > path.stat().st_size:
-        raise OnwardError(f"{path} is cut short. Restore the database.")  # reading on would crash the process
-    return database

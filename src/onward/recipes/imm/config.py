@@ -27,6 +27,9 @@ class Method(Section):
     time_embedding: Literal["identity", "stride"] = Field(
         default="identity", description="The network's second time input: s (identity) or t − s (stride)."
     )
+    time_scale: PositiveFloat = Field(
+        default=1000, description="The factor on both time inputs. Less makes them smoother, which short runs like."
+    )
 
     times: Literal["uniform", "lognormal"] = Field(
         default="uniform", description="How t, and s below it, are drawn: uniformly, or with ln η normal (η = σ/α)."

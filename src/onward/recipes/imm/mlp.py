@@ -8,9 +8,9 @@ from torch.nn import functional as F
 
 from onward import OnwardError, keyed
 from onward.recipes.imm.config import Network
-from onward.recipes.imm.process import TIME_SCALE, Salt
+from onward.recipes.imm.process import Salt
 
-_TIME_FREQUENCIES = 8
+_TIME_FREQUENCIES, _TIME_SCALE = 8, 1000
 # Most pixels are exactly ±1, which a plain tanh would reach only with an infinite input.
 _OVERSHOOT = 1.05
 
@@ -41,7 +41,7 @@ class DigitNetwork(nn.Module):
         writing = _cosine_basis(config.frequencies_out, side).T * math.sqrt(side / config.frequencies_out)
         self.register_buffer("writing", writing.contiguous(), persistent=False)
         # Slow waves only: training hardly ever visits the exact times at which sampling starts and ends.
-        frequencies = torch.arange(1, _TIME_FREQUENCIES + 1) * (math.pi / 2 / TIME_SCALE)
+        frequencies = torch.arange(1, _TIME_FREQUENCIES + 1) * (math.pi / 2 / _TIME_SCALE)
         self.register_buffer("frequencies", frequencies, persistent=False)
 
         self.condition = nn.Linear(4 * _TIME_FREQUENCIES + classes + 1, config.embedding, bias=False)

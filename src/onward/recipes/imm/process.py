@@ -15,8 +15,6 @@ from torch import Tensor
 from onward import keyed
 from onward.recipes.imm.config import Method
 
-TIME_SCALE = 1000
-
 
 class Salt(IntEnum):
     """The uses of a sample's seed. The last two are the first of a range, one for each layer or jump."""
@@ -137,7 +135,7 @@ def coefficients(method: Method, t: Tensor, s: Tensor) -> tuple[Tensor, Tensor, 
 
 def time_inputs(method: Method, t: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
     """τ₁ and τ₂."""
-    return TIME_SCALE * t, TIME_SCALE * (t - s if method.time_embedding == "stride" else s)
+    return method.time_scale * t, method.time_scale * (t - s if method.time_embedding == "stride" else s)
 
 
 def jump(

@@ -26,6 +26,7 @@ from onward.recipes.imm.data import Data
 from onward.recipes.imm.dit import DiT
 from onward.recipes.imm.loss import group_losses
 from onward.recipes.imm.mlp import DigitNetwork
+from onward.recipes.imm.muon import Muon
 from onward.recipes.imm.process import Salt
 from onward.recipes.imm.sampling import generate, time_grid
 from onward.recipes.imm.unet import UNet
@@ -36,7 +37,7 @@ _PIXELS = "pixels"
 
 
 class Optimizer(Section):
-    kind: Literal["adamw", "radam"] = Field(default="adamw", description="AdamW or RAdam.")
+    kind: Literal["adamw", "radam", "muon"] = Field(default="adamw", description="Muon acts on a UNet's kernels.")
     betas: tuple[Decay, Decay] = Field(default=(0.9, 0.999), description="Its decay rates.")
     weight_decay: float = Field(default=0.0, ge=0, description="Its weight decay, decoupled from the gradient.")
 
@@ -97,6 +98,8 @@ class IMM(ImageRecipe):
             )
         if self.data.augment and (self.network.kind != "unet" or self.data.vae):
             raise ValueError("data.augment is for a UNet on pixels, which alone reads its labels. Set it to 0.")
+        if self.optimizer.kind == "muon" and (self.network.kind != "unet" or self.shard):
+            raise ValueError("Muon works on the whole kernels of a UNet, without shard. Set optimizer.kind=adamw.")
         if self.sample.guidance != 1 and not self.method.label_dropout:
             raise ValueError(
                 "sample.guidance needs a null class, which method.label_dropout=0 never trains. Set it to 1."
@@ -151,7 +154,7 @@ class IMM(ImageRecipe):
 
     def _optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         radam = partial(torch.optim.RAdam, decoupled_weight_decay=True)
-        make = radam if self.optimizer.kind == "radam" else torch.optim.AdamW
+        make: Any = {"adamw": torch.optim.AdamW, "radam": radam, "muon": Muon}[self.optimizer.kind]
         return make(model.parameters(), self.lr, self.optimizer.betas, weight_decay=self.optimizer.weight_decay)
 
     def _scores(self) -> list[Eval]:

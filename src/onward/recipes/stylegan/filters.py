@@ -33,7 +33,8 @@ def by_means(x: Tensor, taps: int, padding: int, stride: int) -> Tensor:
     return x
 
 
-@torch.compiler.allow_in_graph  # or its backward pass would be captured as one that has no derivative itself
+# Or its backward pass would be captured as one that has no derivative itself.
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def by_convolution(x: Tensor, taps: int, padding: int, stride: int) -> Tensor:
     line = x.new_tensor([math.comb(taps - 1, i) / 2 ** (taps - 1) for i in range(taps)])
     return _Depthwise.apply(x, (line[:, None] * line).repeat(x.shape[1], 1, 1, 1), padding, stride, False)

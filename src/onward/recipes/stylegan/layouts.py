@@ -26,7 +26,7 @@ _FUSED_FROM = 10  # GenForce's first layer at 128 pixels, from which on its kern
 def models_in(path: Path) -> dict[str, Weights]:
     """By our names and with our keys, from a run, a checkpoint, a file of several models, or a file of one."""
     flat = {re.sub(r"(?<![^.])(models|module)\.", "", key): value for key, value in read_models(path).items()}
-    found = {}
+    found: dict[str, Weights] = {}
     for own, names in _NAMES.items():
         for name in names:
             found[own] = found.get(own) or {k[len(name) + 1 :]: v for k, v in flat.items() if k.startswith(f"{name}.")}
@@ -74,7 +74,8 @@ def generator(weights: Weights) -> Weights:
     count = sum(key.startswith("noise.") for key in weights)
     weights["noise"] = torch.cat([weights.pop(f"noise.{i}").flatten() for i in range(count)])
     for i in range(_FUSED_FROM, count if first else 0, 2):
-        weights[key] = weights[key := f"synthesis.layers.{i}.weight"].flip(2, 3)
+        key = f"synthesis.layers.{i}.weight"
+        weights[key] = weights[key].flip(2, 3)
     return {"lod": torch.zeros(())} | weights
 
 

@@ -3,10 +3,12 @@ recipe: imm
 steps: 8000
 batch_size: 32
 clip: 1.0
-lr: 2.0e-3
+compile: false
+lr: 5.0e-3
 lr_warmup: 50
 lr_decay: 0.6
 optimizer:
+  kind: muon
   betas: [0.9, 0.99]
 ema:
   half_life: 12800
@@ -25,6 +27,7 @@ network:
   dropout: 0
 method:
   parametrisation: identity
+  time_scale: 10
   t_max: 0.98
   k: 12
   min_gap: 0.1
