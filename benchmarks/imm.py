@@ -25,7 +25,11 @@ from onward.recipes.imm import unet
 
 CASES = {
     "small": ("imm/small", ["eval.features=null"], 30),
-    "cifar10": ("imm/cifar10", ["eval.features=null", "batch_size=128"], 2),
+    "cifar10": (
+        "imm/cifar10",
+        ["eval.features=null", "batch_size=128", "method.half_target=true", "method.min_gap=1e-4"],
+        2,
+    ),
     "imagenet256": ("imm/imagenet256", ["eval.features=null", "batch_size=64"], 1),
 }
 

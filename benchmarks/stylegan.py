@@ -1,12 +1,12 @@
 """StyleGAN2 beside the method written plainly in Lightning.
 
     python benchmarks/stylegan.py small data.path=cats.zip
-    python benchmarks/stylegan.py ada data.path=cats.zip data.side=32 batch_size=8
+    python benchmarks/stylegan.py ada data.path=cats.zip data.side=32 batch_size=8 precision=fp32
 
 The baseline is the paper's form: a kernel for each sample in one grouped convolution, filters as depthwise
 convolutions, and penalties by `create_graph`. It has fused Adam, takes no gradient that it does not use, shares the
-recipe's augmentation, and is timed in both memory formats. Penalties come at the same intervals, and the timed steps
-are a whole number of them.
+recipe's augmentation, and is timed with its discriminator in both memory formats. Penalties come at the same
+intervals, and the timed steps are a whole number of them.
 """
 
 import copy
@@ -24,7 +24,7 @@ from onward.recipes.stylegan import augment
 
 CASES = {
     "small": ("stylegan/small", ["eval.features=null"], 64),
-    "ada": ("stylegan/ada", ["eval.features=null", "batch_size=32"], 16),
+    "ada": ("stylegan/ada", ["eval.features=null", "batch_size=32", "network.clamp=null"], 16),
 }
 
 
@@ -200,7 +200,14 @@ def with_lightning(layout, config, watch, folder):
     recipe = config.recipe()[0].model_copy(update={"compile": False})  # torch.compile refuses `create_graph`
     torch.backends.cudnn.benchmark = True
     loader = beside.loader(recipe.images.dataset, recipe.batch_size, recipe)
-    beside.fit_with_lightning(Plain(recipe, layout), loader, recipe, watch, folder)
+    module = Plain(recipe, layout)
+    with torch.device("meta"):
+        ours = [sum(p.numel() for p in recipe.state()[name].parameters()) for name in ("generator", "discriminator")]
+    outputs_noise = len(module.G.outputs)  # which they have but do not use
+    theirs = [sum(p.numel() for p in model.parameters()) for model in (module.G, module.D)]
+    assert theirs == [ours[0] + outputs_noise, ours[1]], "the baseline is StyleGAN2 in colour, without classes"
+    assert recipe.r1.weight and recipe.r1.every > 1 and recipe.discriminator_steps == 1, "the baseline has lazy R1"
+    beside.fit_with_lightning(module, loader, recipe, watch, folder)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import io
 from pathlib import Path
 
+import jobs
 import numpy as np
 import PIL.Image
 import torch
@@ -53,6 +54,14 @@ def save_vae(folder="vae"):
 
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
     AutoencoderKL(**blocks, block_out_channels=[4, 4], norm_num_groups=2).save_pretrained(folder)
+
+
+def random_weights(line):
+    """New networks end in layers of zeros, which would hide all before them. Returns the option that loads these."""
+    jobs.cli(f"train {line} steps=1 eval.features=null --out first")
+    first = jobs.final_state("first")["weights"]["model"]
+    torch.save({key: value + 0.1 * torch.randn_like(value) for key, value in first.items()}, "random.pt")
+    return "--weights random.pt"
 
 
 def weights(packed):

@@ -190,8 +190,16 @@ def test_generative_recipes_follow_the_cpu_and_resume_to_the_bit_in_bf16(recipe,
         "growing": f"{pictures.STYLEGAN} {pictures.GROWING}",
         "encoder": f"{pictures.ENCODER} generator=gan loss.perceptual=0.17 precision=fp32",
     }[recipe]
+    if recipe in ("unet", "dit"):
+        line += f" {pictures.random_weights(line)}"
+    elif recipe == "growing":  # whose first gradient is mostly magnified rounding
+        jobs.cli(f"train {line} steps=3 --out first")
+        line += " --weights first"
     jobs.commands(f"train {line} lr=1e-7 device={where} compile={compiles} --out {where}" for where in ("cpu", "cuda"))
-    ours, theirs = ([v for row in jobs.rows(run) for k, v in row.items() if "loss" in k] for run in ("cuda", "cpu"))
+    ours, theirs = (
+        [v for row in jobs.rows(run) for k, v in row.items() if k.endswith(("loss", "grad_norm"))]
+        for run in ("cuda", "cpu")
+    )
     assert ours == pytest.approx(theirs, rel=2e-2, abs=1e-4)
 
     line = f"train {line} device=cuda precision=bf16 deterministic=true compile={compiles}"
@@ -200,5 +208,7 @@ def test_generative_recipes_follow_the_cpu_and_resume_to_the_bit_in_bf16(recipe,
     jobs.cli(f"{line} --out run")
     jobs.assert_identical("run", "unbroken")
     assert ("compiled whole" in jobs.log()) == (compiles == "true")
+    jobs.commands(f"{line} precision={precision} --out {precision}" for precision in ("fp16", "tf32"))
+    assert "not finite" not in jobs.log("fp16") + jobs.log("tf32")
     use = "predict run discs" if recipe == "encoder" else "sample run sample.count=4"
     assert "Wrote" in jobs.cli(f"{use} --out out")

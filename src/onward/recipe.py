@@ -39,6 +39,11 @@ class Recipe(Settings):
         """The result of `find_facts`. Checkpoints hold it, so a trained model needs neither the data nor a download."""
         return self.find_facts()
 
+    @cached_property
+    def is_trained(self) -> bool:
+        """True for every command but `train`. No step will be taken, so `stages` need not prepare its training data."""
+        return False
+
     def own_device(self) -> torch.device:
         """Where this process computes: for fixed networks, such as a VAE, that do not belong in a checkpoint."""
         return Hardware.choose(self, placement()).device

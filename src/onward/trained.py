@@ -41,7 +41,7 @@ class Trained:
                 raise OnwardError(f"{key} is a setting of training. To change how samples are drawn, use sample.{key}.")
         here = {"device": "auto", "threads": None, "workers": None}  # this may be another machine
         self.recipe, _ = Config().merge(saved | here, str(checkpoint.path)).override(overrides).recipe()
-        vars(self.recipe)["found_facts"] = checkpoint.meta.get("found", {})
+        vars(self.recipe).update(found_facts=checkpoint.meta.get("found", {}), is_trained=True)
         self.hardware = Hardware.choose(self.recipe, Placement())
 
     def _load(self, holdings: Holdings) -> None:

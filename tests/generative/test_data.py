@@ -62,11 +62,12 @@ def with_label_file(labels=LABELS):
     return "flat"
 
 
-def in_lmdb():
+def in_lmdb(keys=("{:05d}",)):
     with lmdb.open("set.lmdb") as database, database.begin(write=True) as writing:
         writing.put(b"length", b"6")
         for place, image in enumerate(PIXELS):
-            writing.put(f"{place:05d}".encode(), pictures.encoded(image))
+            for step, key in enumerate(keys, 1):
+                writing.put(key.format(place).encode(), pictures.encoded(image[::step, ::step]))
     return "set.lmdb"
 
 
@@ -90,6 +91,7 @@ WITH_CLASSES = {
     "list with names": lambda: listed("list.txt", '"{0}"\t{2}\r\n\r\n', "\ufeff# made by hand\r\n"),
     "csv": lambda: listed("list.csv", "{},{}.0\n"),
     "csv with a title": lambda: listed("list.csv", "{2};{0}\n;\n", "My discs\nLabel;File name\n"),
+    "csv with parts": lambda: listed("list.csv", "{},{},train\n", "sep=,\nimage,class_id,split\n"),
     "npz": lambda: saved("set.npz", PIXELS, labels=LABELS),
     "npy files": one_array_each,
 }
@@ -97,6 +99,7 @@ WITHOUT = {
     "null labels": lambda: with_label_file(None),
     "bare list": lambda: listed("list.txt", "{}\n"),
     "lmdb": in_lmdb,
+    "lmdb at two sides": lambda: in_lmdb(["16-{:05d}", "8-{:05d}"]),
     "npy": lambda: saved("set.npy", PIXELS.transpose(0, 3, 1, 2)),
 }
 
@@ -143,6 +146,41 @@ def test_a_subset_is_fixed_and_nested_and_a_part_must_be_chosen():
     few, more = (opened("split", folder="train", limit=limit) for limit in (10, 20))
     assert len(few) == 10 and set(few.chosen) < set(more.chosen) and set(few.labels.tolist()) == {0, 1}
     assert torch.equal(few.decoded, opened("split", folder="train").decoded[few.chosen])
+
+
+@pytest.mark.parametrize(
+    ("training", "other"),
+    [
+        ("seg_train", "seg_test"),
+        ("train2017", "val2017"),
+        ("x/training_set", "x/test_set"),
+        ("train/train", "dev/train"),
+    ],
+)
+def test_parts_are_never_mixed_or_taken_for_classes(training, other):
+    pictures.write(6, f"set/{training}")
+    pictures.write(2, f"set/{other}")
+    Path("set/preview.png").write_bytes(pictures.encoded(PIXELS[0]))
+    part = training.removeprefix("x/").partition("/")[0]
+    with pytest.raises(OnwardError, match=f"as in data.folder={part}"):
+        opened("set", classes=0)
+    assert opened("set", folder=part).labels.tolist() == LABELS
+
+
+def test_a_list_has_parts_too_and_what_only_looks_like_one_is_a_class():
+    written(
+        "list.csv",
+        "path,label,split\n" + "".join(f"discs/{n},0,{('Train', 'test')[i > 3]}\n" for i, n in enumerate(NAMES)),
+    )
+    with pytest.raises(OnwardError, match="as in data.folder=train"):
+        opened("list.csv")
+    assert len(opened("list.csv", folder="train")) == 4
+    Path("discs/red").rename("discs/bullet train"), Path("discs/blue").rename("discs/test tube")
+    written("discs/test tube/1.tga", "")
+    assert (
+        opened("discs").classes == ["bullet train", "test tube"]
+        and "1, such as test tube/1.tga" in opened("discs").note()
+    )
 
 
 def test_a_set_is_decoded_once_until_a_file_changes(monkeypatch):
@@ -205,6 +243,13 @@ def cut(path, kept):
         (lambda: written("discs/dataset.json", "[" * 10**5) and "discs", "dataset.json should be JSON"),
         (lambda: written("list.txt", "discs/red/001.png 0\ndiscs/no.png 1"), "line 2: discs/no.png does not exist"),
         (lambda: written("list.txt", "discs/red/001.png 0\ndiscs/red/003.png"), "line 2: the class is missing"),
+        (lambda: listed("list.csv", "{},{},train\n"), "line 1: more than a class follows"),
+        (lambda: listed("list.txt", "{} {}.5\n"), "line 1: the class is '0.5'"),
+        (lambda: listed("list.txt", "{0} {2}\n", "discs/red/001.png NaN\n"), "line 1: the class is 'NaN'"),
+        (lambda: listed("list.csv", "{},{}\n", "path,colour\n"), "which of colour is the class"),
+        (lambda: written("discs/red/metadata.csv", "") and "discs/red", "not read from discs/red/metadata.csv"),
+        (lambda: with_label_file([*LABELS, 1]), "lists 6.PNG, but there is no such file"),
+        (lambda: written("discs/dataset.json", '{"labels": [["red/1.png", 0]]}') and "discs/red", "data.folder=red"),
         (lambda: saved("set.npy", PIXELS / 255), "image 0 is a float64 array"),
         (lambda: saved("set.npy", np.array([{}])), "holds Python objects"),
         (lambda: saved("set.npz", PIXELS, labels=[1]), "and 1 labels"),

@@ -67,9 +67,12 @@ def test_a_score_says_what_it_is_and_real_features_are_kept_by_content(monkeypat
     ]
     assert "fid" not in jobs.log().lower() and "The best score" in jobs.log()
 
+    longer = f"train {pictures.IMM} {pictures.FEATURES} eval.path=other sample.seed=5 steps=9 --out run"
+    jobs.refused(f"{longer} sample.steps=1 eval.real=5", r"(?s)best.metrics.against.*best.metrics.sampler")
+
     real = Extractor("resnet18.a1_in1k", None, 32)(ImageData(path="other", side=8).open().decoded).double()
     np.savez("moments.npz", mu=real.mean(0), sigma=real.T.cov())
-    assert json.loads(jobs.cli("eval run eval.statistics=moments.npz"))[FRECHET] == pytest.approx(
+    assert json.loads(jobs.cli("eval run eval.path=null eval.statistics=moments.npz"))[FRECHET] == pytest.approx(
         scored[1][FRECHET], 1e-4
     )
 

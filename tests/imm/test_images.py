@@ -45,9 +45,10 @@ def test_both_networks_resume_exactly_and_keep_their_gradient_in_pieces_and_proc
 
 
 @pytest.mark.parametrize("line", [f"{UNET} optimizer.kind=radam", DIT], ids=["unet", "dit"])
-def test_the_step_is_captured_whole(line, monkeypatch):
+def test_the_step_is_captured_whole_and_keeps_its_masks(line, monkeypatch):  # pitfall 32
     monkeypatch.setattr("onward.engine.lowering.lower", lambda graph, *_: graph)
     pictures.save_vae()
+    line += f" {pictures.random_weights(line)}"
     jobs.commands(f"train {line} steps=2 compile={value} --out {value}" for value in ("true", "false"))
     assert "compiled whole" in jobs.log("true")
     torch.testing.assert_close(jobs.rows("true"), jobs.rows("false"), rtol=1e-3, atol=1e-5)
@@ -56,6 +57,8 @@ def test_the_step_is_captured_whole(line, monkeypatch):
 def test_sampling_takes_seeds_and_class_names_and_needs_no_data():
     jobs.cli(f"train {UNET} --out run")
     assert "2 classes (blue, red)" in jobs.log()
+    Path("discs/red").rename("discs/green")
+    jobs.refused("eval run", "has the class green, which the model lacks.*eval.path")
     shutil.rmtree("discs")
     jobs.cli("sample run --out all sample.count=12")
     jobs.cli("sample run --out some sample.seeds=3,10-11 sample.classes=Red,0")
@@ -73,6 +76,8 @@ def test_a_set_is_encoded_once_in_parts_and_given_latents_train_the_same(monkeyp
     recipe, _ = Config().read("run/config.yaml").recipe()
     monkeypatch.setattr(latents.Vae, "encode", None)
     stored = latents.Latents(recipe.images, recipe.vae, torch.device("cpu"))
+    moved = recipe.data.model_copy(update={"path": shutil.make_archive("copy", "zip", "discs")}).open()
+    assert latents.Latents(moved, recipe.vae, torch.device("cpu")).files == stored.files
     expected = recipe.vae.network.encode(recipe.images.decoded / 127.5 - 1).latent_dist
     torch.testing.assert_close(torch.stack([x for x, _ in stored]), torch.cat([expected.mean, expected.std], 1))
     x = latents.drawn(stored[0][0][None], 0, *latents.scales(recipe.data, "cpu"))
@@ -107,12 +112,13 @@ def test_fine_tuning_on_other_classes_is_explicit_and_reported():  # pitfall 29
         ] == ["map_label.weight"]
 
 
-def test_the_published_presets_take_steps():
+def test_the_published_presets_take_steps(monkeypatch):
     """At a fraction of their width and depth: benchmarks/imm.py steps them whole."""
     pictures.save_vae()
     small = "data.path=discs device=cpu steps=2 batch_size=4 network.depth=1 eval.features=null sample.steps=2"
     jobs.cli(f"train imm/cifar10 {small} network.width=8 --out cifar")
     jobs.cli(f"train imm/imagenet256 {small} network.size=S data.vae=vae data.side=8 data.classes=2 --out imagenet")
+    monkeypatch.setattr(latents, "Latents", None)  # scoring encodes nothing
     for run in ("cifar", "imagenet"):
         assert 0 < jobs.rows(run)[-1]["loss"] < 10
-        assert json.loads(jobs.cli(f"eval {run}"))["step"] == 2
+        assert json.loads(jobs.cli(f"eval {run} sample.steps=1"))["step"] == 2

@@ -214,7 +214,7 @@ def test_a_broken_group_is_refused():
 def test_only_the_student_loses_labels():
     network, (images, labels, seeds) = Toy(), batch(400)
     loss.group_losses(network, Method(label_dropout=0.25), images, labels, seeds)
-    target, student = network.calls
+    student, target = network.calls
     assert torch.equal(target["labels"], labels)
     assert 70 < (student["labels"] == network.classes).sum() < 130
 
@@ -225,7 +225,7 @@ def test_half_precision_keeps_times_apart_and_leaves_the_target_alone(dtype):
     draws = {"t": double([0.994]), "s": double([0.5]), "noise": images.flip(0).double(), "dropped": labels < 0}
     with torch.autocast("cpu", dtype):
         loss.losses_at(network, Method(), images, labels, seeds, **draws)
-    target, student = network.calls
+    student, target = network.calls
     assert (target["tau1"] < student["tau1"]).all()
     assert (target["grad"], target["autocast"]) == (False, False)
     assert (student["grad"], student["autocast"]) == (True, True)

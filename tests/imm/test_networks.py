@@ -99,7 +99,9 @@ def test_half_precision_leaves_the_times_in_float32(kind, dtype):  # pitfall 32
     given = {"t": torch.tensor([0.9]).double(), "s": torch.tensor([0.1]).double(), "dropped": torch.zeros(4).bool()}
     with torch.autocast("cpu", dtype):
         value = loss.losses_at(network, method, x, torch.zeros(4).long(), torch.arange(4), noise=x.flip(0), **given)
-    target, student = seen
+    value.backward()
+    assert all(p.grad is not None for name, p in network.named_parameters() if "augment" not in name)
+    student, target = seen
     assert student.dtype == target.dtype == torch.float32 and not torch.equal(student, target)
     assert value.isfinite().all() and student.requires_grad and not target.requires_grad
 

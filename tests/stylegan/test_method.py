@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 from pathlib import Path
 
 import jobs
@@ -270,3 +271,37 @@ def test_compiled_penalties_have_the_gradients_of_plain_double_backward():  # pi
         for total in (torch.compile(penalties, fullgraph=True)(), plain)
     )
     torch.testing.assert_close(compiled, eager, rtol=1e-3, atol=1e-5)
+
+
+def test_lazy_penalties_count_for_their_whole_interval_and_a_gpus_filters_give_the_same(monkeypatch):
+    config, seeds = Network(**TINY), torch.arange(4) * 100
+    generator, discriminator = Generator(config, 8, 3, 0), Discriminator(config, 8, 3, 0)
+    state = {"generator": generator, "discriminator": discriminator, "path_mean": torch.tensor(0.3)}
+    batch = {"images": (torch.randint(256, (4, 3, 8, 8), dtype=torch.uint8), torch.zeros(4).long()), "seeds": seeds}
+    stage = losses.Losses(8, False, False, True, R1(weight=3, every=16), PathLength(weight=2, every=4), Ada(), None)
+    step = Step(0, 0, 0, 4, {"cut/path": torch.tensor(2)})
+
+    def gradients():
+        r1, path = stage.lazy_r1(state, batch, step)["penalty"], stage.path_length(state, batch, step)["penalty"]
+        assert (r1.weight, r1.count, path.weight, path.count) == (3 / 2 * 16, 4, 2 * 4, 2)
+        parameters = [*generator.parameters(), *discriminator.parameters()]
+        return torch.autograd.grad(r1.total + path.total, parameters, materialize_grads=True)
+
+    expected = gradients()
+    monkeypatch.setattr(filters, "by_convolution", filters.by_means)
+    torch.testing.assert_close(gradients(), expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("preset", "row"),
+    [
+        ("ada", (64, 8, 16384, 0.0025, 1, 20_000, None, 8, 0.9, 2)),
+        ("cifar10", (64, 32, 32768, 0.0025, 0.01, 500_000, 0.05, 2, 0, 0)),
+        ("ffhq1024", (32, 4, 16384, 0.001, 10, 10_000, None, 8, 0.9, 0)),
+        ("ffhq256-v2", (32, 4, 32768, 0.001, 10, 10_000, None, 8, 0.9, 0)),
+    ],
+)
+def test_the_presets_resolve_to_the_published_settings(preset, row):
+    keys = "batch_size network.group network.base lr r1.weight ema.half_life ema.rampup network.mapping_layers mixing"
+    recipe, _ = Config().read(f"stylegan/{preset}").recipe()
+    assert operator.attrgetter(*keys.split(), "path_length.weight")(recipe) == row

@@ -12,6 +12,7 @@ import ranks
 import torch
 from pictures import ENCODER, EVERYTHING, GROWING, STYLEGAN
 
+from onward.config import Config
 from onward.generative import data, pixels
 from onward.recipes.stylegan import layouts, sampling
 from onward.trained import Trained
@@ -88,8 +89,10 @@ def test_every_phase_is_captured_whole_and_without_a_compiler_it_still_trains(mo
 def test_a_run_stopped_in_mid_fade_is_sampled_as_far_as_it_has_grown(monkeypatch):
     monkeypatch.setattr(data, "MOST_DECODED_BYTES", 24 * 3 * 8 * 8)  # so that the sides come from two copies
     jobs.cli(f"train {KINDS['growing']} steps=4 --out small")
-    jobs.cli(f"train {KINDS['growing']} steps=10 --out fading")
+    jobs.cli(f"train {KINDS['growing']} steps=10 growing.rate_factors=1,3 --out fading")
     assert [float(trained(run)["ema"].lod) for run in ("small", "fading")] == pytest.approx([1, 1 / 3])
+    assert jobs.rows("fading")[-1]["d/side"] == pytest.approx(16 / 2 ** (1 / 3))
+    assert jobs.rows("fading")[-1]["g/lr"] == pytest.approx(3 * jobs.rows("small")[-1]["g/lr"])
     jobs.cli("sample small --out out sample.count=1")
     image = pictures.read("out")["seed000000.png"]
     assert image.shape == (16, 16, 3) and np.array_equal(image[::2], image[1::2])
@@ -120,7 +123,7 @@ def test_sampling_truncates_mixes_and_interpolates():
     made = pictures.read("out", "*.png")
     grid = made["mixing.png"].reshape(3, 8, 3, 8, 3).swapaxes(1, 2)
     pairs = [(grid[1, 0], first), (grid[0, 2], second), (grid[2, 2], second), (grid[1, 2], crossed)]
-    pairs += [(made["frame000000.png"], first), (made["frame000003.png"], second)]
+    pairs += [(made["frame000000-of-6.png"], first), (made["frame000003-of-6.png"], second)]
     assert all(np.abs(a - b).max() <= 1 for a, b in pairs) and len(made) == 8
     jobs.refused("sample run --out out sample.kind=mixing", "has 4 styles")
 
@@ -180,6 +183,24 @@ def test_the_encoder_resumes_leaves_the_generator_alone_and_writes_codes_that_gi
     drawn = pixels.decode(generator.rendered(styles))[0].permute(1, 2, 0).numpy()
     assert codes.shape[1:] == shape
     assert np.abs(drawn - pictures.read("out/red", "003*.png")["003-reconstruction.png"]).max() <= 1
+
+
+def test_new_runs_take_a_generators_clamp_and_class_names_but_not_its_statistics():
+    jobs.cli(f"train {KINDS['ada']} network.clamp=0.5 steps=1 --out gan")
+    jobs.cli(f"train {KINDS['ada']} network.clamp=0.5 ada.strength=0.125 steps=1 --weights gan --out tuned")
+    assert jobs.rows("tuned")[0]["d/strength"] == 0.125
+    Path("list.txt").write_text("".join(f"{path} Red\n" for path in Path("discs/red").iterdir()))
+    recipe, _ = (
+        Config()
+        .read("stylegan/encoder")
+        .override([*ENCODER.split()[1:], "generator=gan", "data.path=list.txt"])
+        .recipe()
+    )
+    state = recipe.state()
+    assert state["generator"].synthesis.layers[0].clamp == 0.5
+    assert {int(label) for _, label in recipe.stages(state).data["images"].dataset} == {1}
+    Path("discs/blue").rename("discs/green")
+    jobs.refused(f"train {ENCODER} generator=gan", "has the class green, which the model lacks")
 
 
 def test_the_encoder_trains_with_all_three_losses():

@@ -27,4 +27,4 @@ def command(
                     picture.save(path)
                 count += 1
                 advance(1)
-    print(f"Wrote {count} pictures to {out}")
+    print(f"Wrote {count:,} picture{'s' * (count != 1)} to {out}")

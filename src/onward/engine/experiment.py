@@ -170,6 +170,9 @@ def explain(changed: Mapping[str, Change], old: Experiment, new: Experiment) -> 
     lines = []
     for key in settings if any(key.startswith(_CONFIG) for key in changed) else changed:
         before, after = old.get(key), new.get(key)
+        if (stage := re.match(r"stage\d+/", key)) and any(f"{stage[0]}start" not in facts for facts in (old, new)):
+            lines.append(f"{stage[0][:-1]}: {'added' if key in new else 'removed'}")
+            continue
         if isinstance(before, dict) or isinstance(after, dict):
             lines.append(f"{name_of(key)}: {'moved' if changed[key] is Change.PLACE else 'changed'}")
         else:

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -100,6 +101,8 @@ class Trainer:
         settings, requests, first = self.settings, self.crew.requests, self.done + 1
         for driver in self.timeline.drivers_done_before(leg):
             driver.retire()
+        if leg.start:  # the last stage's programs and buffers are in cycles, and would hold the device's memory
+            gc.collect()
         stepper = Stepper(leg, self.crew, self.tiers, self.memory)
         if self.stepper_state:
             stepper.load_state_dict(self.stepper_state, self.timeline.leg_at(self.done))

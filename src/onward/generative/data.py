@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,7 @@ from onward.readers.progress import counted
 MOST_DECODED_BYTES = 16 * 2**30
 
 _AT_A_TIME = 256
+_VERSION = 1  # of how an image is decoded and resized, in the keys of the cache
 
 
 class Images(Section):
@@ -79,6 +81,15 @@ class ImageSet:
             )
         return found._replace(names=found.names + [str(number) for number in range(len(found.names), wanted)])
 
+    def renumbered(self, names: Sequence[str], remedy: str) -> Tensor:
+        """Each image's class as a model with these classes numbers it. Where either side has no names, they agree."""
+        own, places = self.classes, {name.casefold(): place for place, name in enumerate(names)}
+        if len(own) <= len(names) and any(all(map(str.isdecimal, side)) for side in (own, names)):
+            return self.labels
+        if unknown := [name for name in own if name.casefold() not in places]:
+            raise OnwardError(f"{self.source.path} has the class {unknown[0]}, which the model lacks. {remedy}")
+        return torch.tensor([places[name.casefold()] for name in own])[self.labels]
+
     @property
     def classes(self) -> list[str]:
         return self._labels.names if self._labels else []
@@ -91,7 +102,7 @@ class ImageSet:
     @cached_property
     def stamp(self) -> str:
         """Changes whenever the pixels may."""
-        inputs = repr((self.source.stamp(), self.settings.shape)).encode(errors="replace")
+        inputs = repr((_VERSION, self.source.stamp(), self.settings.shape)).encode(errors="replace")
         return hashlib.sha256(inputs + self.chosen.tobytes()).hexdigest()
 
     def image(self, index: int) -> NDArray[np.uint8]:
@@ -121,7 +132,7 @@ class ImageSet:
         if not self.fits:
             return None
         if len(self) == len(self.source.names) and (ready := self.source.ready(self.settings.shape)) is not None:
-            return torch.from_numpy(ready)
+            return torch.from_numpy(ready).contiguous()
 
         def make(folder: Path) -> None:
             with (folder / "pixels").open("wb") as file:
@@ -132,18 +143,21 @@ class ImageSet:
         return torch.from_numpy(np.memmap(cached("images", self.stamp, make) / "pixels", np.uint8, "c", shape=shape))
 
     def pixels(self, indices: Tensor) -> Tensor:
-        return self.read(indices) if self.decoded is None else self.decoded[indices]
+        """The same, from the decoded set if that is at hand."""
+        return self.read(indices) if (decoded := vars(self).get("decoded")) is None else decoded[indices]
 
     def content(self, indices: Tensor) -> str:
-        """A digest of these images' pixels, which a copy of the data shares wherever it lies."""
+        """A digest of these images, which a copy of the data shares wherever it lies and however it is packed."""
 
         def make(folder: Path) -> None:
-            digest = hashlib.sha256(repr(self.settings.shape).encode())
+            digest = hashlib.sha256(repr((_VERSION, self.settings.shape)).encode())
             for part in counted("Reading images", len(indices), _AT_A_TIME):
-                digest.update(self.pixels(indices[part.start : part.stop]).numpy().tobytes())
+                for item in map(self.source.read, self.chosen[indices[part.start : part.stop].numpy()].tolist()):
+                    digest.update(item if isinstance(item, bytes) else repr(item.shape).encode() + item.tobytes())
             (folder / "digest").write_text(digest.hexdigest())
 
-        return (cached("digest", (self.stamp, indices.tolist()), make) / "digest").read_text()
+        chosen = hashlib.sha256(indices.numpy().tobytes()).hexdigest()
+        return (cached("digest", (self.stamp, chosen), make) / "digest").read_text()
 
     @cached_property
     def dataset(self) -> Dataset[Any]:
@@ -153,9 +167,11 @@ class ImageSet:
     def note(self) -> str:
         classes, (channels, side, _) = self.classes, self.settings.shape
         listed = f"{len(classes):,} classes ({', '.join(classes[:10])}{', …' * (len(classes) > 10)})"
+        others = self.source.passed_over
         return (
             f"Data: {len(self):,} images, as {side}×{side} {'colour' if channels > 1 else 'grey'}, "
             f"{f'in {listed}' if classes else 'without classes'}."
+            + (f" Files that are not taken for images: {len(others):,}, such as {others[0]}." if others else "")
         )
 
 
@@ -192,6 +208,6 @@ def _from_array(array: NDArray[Any], place: str) -> Image.Image:
     if array.dtype != np.uint8 or array.ndim not in (2, 3) or array.shape[2:] > (4,) or not array.size:
         raise OnwardError(
             f"{place} is a {array.dtype} array of shape {list(array.shape)}. An image is uint8, as [H, W], [C, H, W] "
-            "or [H, W, C]. If these are IMM's latents, set data.vae."
+            "or [H, W, C]. To train IMM on latents, set data.vae; scores need the images themselves."
         )
     return Image.fromarray(array[:, :, 0] if array.shape[2:] == (1,) else array)

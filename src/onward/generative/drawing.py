@@ -36,20 +36,19 @@ class Drawing(Section):
             if len(seeds) + int(last) - int(first) >= 10_000:
                 raise ValueError("these are over 10,000 seeds. Use sample.seed and sample.count")
             seeds += range(int(first), int(last) + 1)
-        return tuple(seeds)
+        return tuple(dict.fromkeys(seeds))
 
     def class_numbers(self, names: Sequence[str]) -> list[int]:
         """`names` are the model's classes. A model without any has just the number 0."""
         if self.classes and not names:
             raise OnwardError("sample.classes: this model has no classes. Leave it out.")
-        known = {str(number): number for number in range(len(names))}
+        known = {} if all(map(str.isdecimal, names)) else {str(number): number for number in range(len(names))}
         known |= {name.casefold(): number for number, name in enumerate(names)}
         for wanted in (wanted for wanted in self.classes if str(wanted).casefold() not in known):
             close = difflib.get_close_matches(str(wanted), [name for name in names if not name.isdecimal()], n=1)
-            raise OnwardError(
-                f"sample.classes: there is no {wanted!r}. "
-                + (f"Did you mean {close[0]}?" if close else f"The classes are 0 to {len(names) - 1}.")
-            )
+            listed = f"{names[0]} to {names[-1]}" if names[0].isdecimal() or len(names) > 10 else ", ".join(names)
+            remedy = f"Did you mean {close[0]}?" if close else f"The classes are {listed}."
+            raise OnwardError(f"sample.classes: there is no {wanted!r}. {remedy}")
         return [known[str(wanted).casefold()] for wanted in self.classes] or list(range(len(names) or 1))
 
     def wanted(self, names: Sequence[str], device: torch.device) -> tuple[Tensor, Tensor]:
@@ -69,7 +68,8 @@ class Drawing(Section):
             pixels = draw(seeds, labels).cpu()
             first += pixels[: _most_in_grid(pixels.shape[2]) - len(first)]
             for seed, label, image in zip(seeds.tolist(), labels.tolist(), pixels, strict=True):
-                yield f"seed{seed:06d}" + f"-class{label}" * bool(names), Picture(image)
+                number = names[label] if names and names[label].isdecimal() else label
+                yield f"seed{seed:06d}" + f"-class{number}" * bool(names), Picture(image)
         classes = len(self.class_numbers(names))
         columns = classes * max(1, round(math.sqrt(len(first)) / classes))
         yield "grid", Picture(torch.stack(first), columns if classes <= 2 * _ROW else None)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from onward import OnwardError
+from onward.generative.pixels import at_a_time
 from onward.precision import float32
 from onward.readers.cache import cached
 from onward.readers.extras import explained, optional, quiet
@@ -21,7 +22,6 @@ INCEPTION = "inception"
 
 _DINOV2 = "facebook/dinov2-large"
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_PIXELS_AT_A_TIME = {"cpu": 2**19, "cuda": 2**24, "mps": 2**22}
 
 
 class Extractor:
@@ -84,15 +84,12 @@ class Extractor:
     def identity(self) -> tuple[str, str]:
         return self.label, digest_of(self.network)
 
-    def at_a_time(self, device: torch.device) -> int:
-        return max(1, _PIXELS_AT_A_TIME[device.type] // self.side**2)
-
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
         """In float32 whatever the run's precision, so that scores can be compared."""
         self.network.to(pixels.device)
         with float32(pixels.device):
-            parts = pixels.expand(-1, 3, -1, -1).split(self.at_a_time(pixels.device))
+            parts = pixels.expand(-1, 3, -1, -1).split(at_a_time(pixels.device, self.side))
             return torch.cat([self.describe(part) for part in parts])
 
 

@@ -19,3 +19,8 @@ def decode(x: Tensor) -> Tensor:
 def mirrored(x: Tensor, seeds: Tensor, salt: int) -> Tensor:
     """Each image, or with equal chance its mirror image."""
     return torch.where(keyed.uniform(seeds, 1, 1, 1, salt=salt) < 0.5, x.flip(3), x)
+
+
+def at_a_time(device: torch.device, side: int) -> int:
+    """How many images of this side a network takes in one pass without gradients."""
+    return min(256, max(1, (2**22 if device.type == "cuda" else 2**18) // side**2))

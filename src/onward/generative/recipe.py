@@ -6,9 +6,8 @@ from typing import Any
 from pydantic import Field, PositiveFloat
 
 from onward import Recipe, Section
+from onward.generative import pixels
 from onward.generative.data import ImageData, ImageSet
-
-_PIXELS_AT_A_TIME = {"cpu": 2**17, "cuda": 2**22, "mps": 2**20}
 
 
 class Ema(Section):
@@ -21,6 +20,12 @@ class ImageRecipe(Recipe):
 
     @cached_property
     def images(self) -> ImageSet:
+        images = self.open_images()
+        if self.is_trained and self.classes and images.classes:
+            images.labels = images.renumbered(self.classes, "To score against other images, give them as eval.path.")
+        return images
+
+    def open_images(self) -> ImageSet:
         return self.data.open()
 
     def find_facts(self) -> dict[str, Any]:
@@ -36,4 +41,4 @@ class ImageRecipe(Recipe):
     @property
     def at_a_time(self) -> int:
         """How many images `onward sample` draws in one pass."""
-        return self.micro_batch or min(256, max(1, _PIXELS_AT_A_TIME[self.own_device().type] // self.data.side**2))
+        return self.micro_batch or pixels.at_a_time(self.own_device(), self.data.side)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from onward.errors import OnwardError
 from onward.generative import labels as labelling
+from onward.generative import parts
 from onward.generative.labels import Labels
 from onward.readers import images, rows
 from onward.readers.archives import is_archive
@@ -24,9 +26,10 @@ from onward.readers.tree import Tree
 
 _LISTS = (".txt", ".lst", ".list", ".csv", ".tsv", ".jsonl")
 _PATH_COLUMNS = ("path", "file", "file_name", "filename", "file_path", "filepath", "image", "image_path")
-_LABEL_COLUMNS = ("label", "class", "class_name", "category")
+_LABEL_COLUMNS = ("label", "labels", "class", "class_name", "class_id", "category", "category_id", "target", "y")
+_LABEL_TABLES = (".csv", ".tsv", ".jsonl", ".cls")
+_PART_COLUMNS = ("split", "subset", "partition")
 _LMDB_NOTES = (b"length", b"__len__", b"__keys__", b"num-samples", b"num_samples")
-_HELD_OUT = {"val", "valid", "validation", "test", "testing"}
 _ACCEPTED = "a folder, a zip, a tar, a list file, an LMDB, an .npy or an .npz"
 _HOW_TO_SAVE = "Write it with numpy.savez(path, images=..., labels=...): uint8 images, and an integer for each."
 _OPEN: dict[object, tuple[object, Any]] = {}
@@ -38,10 +41,12 @@ class Source(ABC):
     """Attributes:
     path: As the user gave it.
     names: One for each image, in their order.
+    passed_over: Files that are not taken for images.
     """
 
     path: Path
     names: Sequence[Any]
+    passed_over: Sequence[str] = ()
 
     @abstractmethod
     def read(self, index: int) -> Item:
@@ -74,7 +79,7 @@ def open_source(path: Path, folder: str | None, setting: str) -> Source:
     elif suffix in (".npy", ".npz"):
         source = Array.from_file(path)
     elif suffix in _LISTS:
-        source = Listing(path)
+        source, folder = Listing(path, folder, setting), None
     elif path.name.lower() == labelling.LABEL_FILE:
         return Files(path.parent, folder, setting)
     else:
@@ -86,35 +91,42 @@ def open_source(path: Path, folder: str | None, setting: str) -> Source:
     return source
 
 
+def _is_array(name: str) -> bool:
+    return name.lower().endswith(".npy")
+
+
 class Files(Source):
     """The images of a folder or an archive, or else its .npy files, sorted by name."""
 
     def __init__(self, path: Path, folder: str | None, setting: str) -> None:
         self.path, self.tree, option = path, Tree(path), setting.replace("path", "folder")
-        part = f"/{Path(folder or '').as_posix().strip('/')}/".lower()
-        within = [name for name in self.tree.names if not folder or part in f"/{name}".lower()]
-        self.names = list(filter(images.is_image, within)) or [n for n in within if n.lower().endswith(".npy")]
+        within = parts.within(self.tree.names, folder) if folder else self.tree.names
+        self.names = max(list(filter(images.is_image, within)), [n for n in within if _is_array(n)], key=len)
+        others = set(within) - set(self.names)
+        self.passed_over = sorted(name for name in others if not name.lower().endswith(labelling.LABEL_FILE))
         if not self.names:
             raise OnwardError(
-                f"{setting}: {path} holds no image{f' in a folder called {folder}' if folder else ''}. Their names "
-                f"end in one of {' '.join(images.SUFFIXES)} .npy."
+                f"{setting}: {path} holds no image{f' in a folder called {folder}' if folder else ''}"
+                f"{f', but files such as {min(others)}' if others else ''}. The names of images end in one of "
+                f"{' '.join(images.SUFFIXES)} .npy."
             )
-        tops = {parts[0].lower(): parts[0] for parts in labelling.below_common_folder(self.names) if len(parts) > 1}
-        if (training := tops.get("train") or tops.get("training")) and (others := sorted(tops.keys() & _HELD_OUT)):
-            raise OnwardError(
-                f"{setting}: {path} has the parts {training} and {tops[others[0]]}. Choose one, as in "
-                f"{option}={training}."
-            )
+        parts.require_one((name.rpartition("/")[0] for name in self.names), f"{setting}: {path}", option)
 
     def read(self, index: int) -> Item:
         data = self.tree.read(self.names[index])
-        return load_array(io.BytesIO(data), self.place(index)) if self.names[index].lower().endswith(".npy") else data
+        return load_array(io.BytesIO(data), self.place(index)) if _is_array(self.names[index]) else data
 
     def place(self, index: int) -> str:
         return self.tree.place(self.names[index])
 
     def labels(self) -> Labels | None:
-        return labelling.of_files(self.tree, self.names)
+        labels = labelling.of_files(self.tree, self.names)
+        if not labels and (tables := [name for name in self.passed_over if name.lower().endswith(_LABEL_TABLES)]):
+            raise OnwardError(
+                f"Classes are not read from {self.tree.place(tables[0])}. Give a list of paths and classes as "
+                f"data.path, {labelling.IGNORE}."
+            )
+        return labels
 
     def stamp(self) -> object:
         return self.tree.stamp(self.names), self.names
@@ -123,34 +135,52 @@ class Files(Source):
 class Listing(Files):
     """Lines of `path [class]`, or a table with such columns. Paths start at the list's folder."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.tree = path, Tree(path.parent)
-        table = rows.Table(path, _PATH_COLUMNS)
+    def __init__(self, path: Path, part: str | None, setting: str) -> None:
+        self.path, self.tree, option = path, Tree(path.parent), setting.replace("path", "folder")
+        table, split = rows.Table(path, _PATH_COLUMNS), None
+        self.unread: list[str] = []  # columns, of which one may be the class
         if column := table.column(_PATH_COLUMNS):
-            label = table.column(_LABEL_COLUMNS)
-            self.rows = [(number, row[column].strip(), row.get(label or "\0", "").strip()) for number, row in table]
+            label, split, found = table.column(_LABEL_COLUMNS), table.column(_PART_COLUMNS), list(table)
+            self.unread = [] if label else [name for name in table.columns if name not in ("", column, split)]
+            if split:
+                found = [(n, row) for n, row in found if not part or rows.key(row[split]) == rows.key(part)]
+                parts.require_one((rows.key(row[split]) for _, row in found), f"{setting}: {path}", option)
+            self.rows = [(number, row[column].strip(), row.get(label or "\0", "").strip()) for number, row in found]
         else:
             lines = ((number, line.strip()) for number, line in enumerate(rows.lines(path), 1))
-            self.rows = [(n, *self._split(n, line)) for n, line in lines if line.strip(",;") and line[0] != "#"]
+            lines = ((n, line) for n, line in lines if line.strip(",;") and not line.startswith(("#", "sep=")))
+            self.rows = [(n, *self._split(n, line)) for n, line in lines]
+        if part and not split:
+            raise OnwardError(f"{path} has no column called split. Leave out {option}.")
         self.names = [name.replace("\\", "/") for _, name, _ in self.rows]
         for (number, _, _), name in zip(self.rows, self.names, strict=True):
             if self.tree.size(name) is None:
                 raise OnwardError(
-                    f"{path}, line {number}: {self.tree.place(name)} does not exist. Paths start at the list's folder."
+                    f"{path}, line {number}: {self.tree.place(name)} does not exist. A line begins with a path, which "
+                    "starts at the list's folder."
                 )
 
     def _split(self, number: int, line: str) -> tuple[str, str]:
         """A path may hold spaces and commas, so it ends where an image's suffix meets a separator."""
         for end in range(len(line), 0, -1):
             name, rest = line[:end].strip('"'), line[end:]
-            if rest[:1] in ' \t,;|"' and (images.is_image(name) or name.lower().endswith(".npy")):
-                return name, rest.strip(' \t,;|"')
+            if rest[:1] in ' \t,;|"' and (images.is_image(name) or _is_array(name)):
+                if re.search(r"[\t,;|#]|^\d+ +\S+$", label := rest.strip(' \t,;|"')):
+                    raise OnwardError(
+                        f"{self.path}, line {number}: more than a class follows the path. Remove it, or give the "
+                        "table a header with the columns path and label."
+                    )
+                return name, label
         raise OnwardError(
             f"{self.path}, line {number}: no image is named here. Write `path` or `path class` on each line, or give "
-            "the table a header with the columns path and label."
+            "the table the header `path,label`, with commas or tabs throughout."
         )
 
     def labels(self) -> Labels | None:
+        if self.unread:
+            raise OnwardError(
+                f"{self.path}: which of {', '.join(self.unread[:8])} is the class? Call it label, {labelling.IGNORE}."
+            )
         if not any(label for _, _, label in self.rows):
             return None
         return labelling.numbered([row[2] for row in self.rows], lambda i: f"{self.path}, line {self.rows[i][0]}")
@@ -171,16 +201,16 @@ class Array(Source):
             return cls(path, loaded, None)
         try:
             with loaded as arrays:
-                return cls(path, arrays["images"], arrays.get("labels"))
+                return cls(path, arrays["images"], next((arrays[n] for n in _LABEL_COLUMNS if n in arrays), None))
         except (LookupError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-            raise OnwardError(f"{path} does not hold a plain array called `images`. {_HOW_TO_SAVE}") from None
+            raise OnwardError(f"{path} has no array `images`, or holds Python objects. {_HOW_TO_SAVE}") from None
 
     def read(self, index: int) -> Item:
         return np.asarray(self.array[index])
 
     def ready(self, shape: tuple[int, int, int]) -> NDArray[np.uint8] | None:
-        arrays = [self.array[:, None]] if self.array.ndim == 3 else [self.array, self.array.transpose(0, 3, 1, 2)]
-        return next((np.ascontiguousarray(a) for a in arrays if a.shape[1:] == shape and a.dtype == np.uint8), None)
+        array = self.array[:, None] if self.array.ndim == 3 else self.array
+        return array if array.shape[1:] == shape and array.dtype == np.uint8 else None
 
     def labels(self) -> Labels | None:
         return None if self.given is None else labelling.numbered(self.given.ravel().tolist(), self.place)
@@ -204,9 +234,15 @@ class Lmdb(Source):
         lmdb = optional("lmdb", "images")
         try:
             with self._database().begin() as reading:
-                return [key for key in reading.cursor().iternext(values=False) if key not in _LMDB_NOTES]
+                keys = [key for key in reading.cursor().iternext(values=False) if key not in _LMDB_NOTES]
+                length = reading.get(b"length")
         except lmdb.Error as error:
             raise OnwardError(f"Cannot read {self.path}: {first_line(error)}. Restore the database.") from None
+        if length and all(re.fullmatch(rb"\d+-\d+", key) for key in keys):  # side-number: each image at several sides
+            largest = b"%d-" % max((int(key.partition(b"-")[0]) for key in keys), default=0)
+            if b"%d" % len(chosen := [key for key in keys if key.startswith(largest)]) == length:
+                return chosen
+        return keys
 
     def _database(self) -> Any:
         """A database may be open only once in a process, and may not be used after a fork."""

@@ -22,6 +22,7 @@ class Warp(nn.Module):
     """For square images of one side. They are continued by reflection for one more side, and then by zeros."""
 
     up: Tensor
+    places: Tensor
     down: Tensor
     points: Tensor
 
@@ -32,7 +33,10 @@ class Warp(nn.Module):
         up = F.conv_transpose1d(padded, 2 * taps, stride=2)[:, 0, _MARGIN:-_MARGIN]
         count = 2 * (side + _MARGIN)
         down = F.conv1d(torch.eye(count, dtype=torch.float64)[:, None], taps, stride=2)[:, 0]
-        self.register_buffer("up", F.pad(up, (1, 2)).float(), persistent=False)  # zeros, for all that lies beyond
+        # With zeros for all that lies beyond. Reflection repeats itself, so a third of the columns occur twice.
+        columns, places = F.pad(up, (1, 2)).float().T.contiguous().unique(dim=0, return_inverse=True)
+        self.register_buffer("up", columns.T.contiguous(), persistent=False)
+        self.register_buffer("places", places, persistent=False)
         self.register_buffer("down", down.float(), persistent=False)
         self.register_buffer("points", torch.arange(count) - _MARGIN - (side - 1.0), persistent=False)
 
@@ -42,11 +46,11 @@ class Warp(nn.Module):
         fine = (self.up.T @ (images @ self.up)).flatten(2)
         origin = 2 * offset + 3 * (side - 1) + 1
         places = matrix[:, :, :1, None] * self.points + matrix[:, :, 1:, None] * self.points[:, None]
-        places = (places + origin[:, :, None, None]).clamp(0, size - 2).flatten(2)
+        places = (places + origin[:, :, None, None]).clamp(0, len(self.places) - 2).flatten(2)
         whole = places.floor()
-        (right, below), (column, row) = (places - whole)[:, :, None].unbind(1), whole.long().unbind(1)
-        corner = row * size + column
-        corners = torch.cat([corner, corner + 1, corner + size, corner + size + 1], 1)
+        right, below = (places - whole)[:, :, None].unbind(1)
+        columns, rows = self.places[torch.stack([whole, whole + 1], 2).long()].unbind(1)
+        corners = (rows[:, :, None] * size + columns[:, None]).flatten(1)
         a, b, c, d = fine.gather(2, corners[:, None].expand(-1, channels, -1)).to(places.dtype).chunk(4, 2)
         read = torch.lerp(torch.lerp(a, b, right), torch.lerp(c, d, right), below)
         return self.down.T @ (read.view(count, channels, len(self.points), -1) @ self.down)

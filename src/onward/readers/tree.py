@@ -70,9 +70,16 @@ class Tree:
 
     def stamp(self, names: Iterable[str]) -> object:
         """Changes whenever one of these files does, though none is read."""
-        paths = [self.path] if self.packed else [self.path / name for name in names]
-        states = (path.stat() if os.path.isfile(path) else None for path in paths)  # noqa: PTH113 (never raises)
-        return str(self.path), str(self.path.resolve()), [s and (s.st_size, s.st_mtime_ns) for s in states]
+
+        def state(path: str | Path) -> tuple[int, int] | None:
+            try:
+                status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files takes seconds)
+            except (OSError, ValueError):
+                return None
+            return status.st_size, status.st_mtime_ns
+
+        paths = [str(self.path)] if self.packed else [os.path.join(self.path, name) for name in names]  # noqa: PTH118
+        return str(self.path.resolve()), list(map(state, paths))
 
     def read(self, name: str) -> bytes:
         if (size := self.size(name)) is None:

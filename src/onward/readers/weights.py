@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,10 @@ _DEEPEST = 3  # as in models, generator, its keys
 
 def _load(path: Path) -> Any:
     try:
-        return load_file(path) if path.suffix.lower() == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        with warnings.catch_warnings(action="ignore"):  # of the pickle protocol, just before it refuses the file
+            return torch.load(path, "cpu", weights_only=True)
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError):
         raise OnwardError(
             f"{path} is damaged, or holds more than tensors and could only be loaded by running code from it. "
@@ -51,7 +55,13 @@ def read_models(path: Path) -> dict[str, Tensor]:
             )
 
     nest = locate(path, "last", Journal()).read("weights") if path.is_dir() else _load(path)
-    return dict(tensors(nest, "", _DEEPEST))
+    return {key.replace("/", "."): value for key, value in tensors(nest, "", _DEEPEST)}
+
+
+def records_of(path: Path) -> dict[str, Any]:
+    """A run's settings as `config` and its facts as `found`. A file of weights has neither."""
+    meta = locate(path, "last", Journal()).meta if path.is_dir() else {}
+    return {name: meta.get(name, {}) for name in ("config", "found")}
 
 
 def digest_of(model: nn.Module) -> str:

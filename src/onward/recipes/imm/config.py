@@ -136,8 +136,10 @@ class Sampling(Section):
         description="Jump from each time to the next (pushforward), or to the end and add fresh noise (restart).",
     )
     steps: int = Field(default=2, ge=1, description="The number of jumps.")
-    grid: Literal["uniform", "edm", "explicit"] = Field(
-        default="uniform", description="Times between jumps: uniform in t, uniform in η^(1/7) (edm), or from `etas`."
+    grid: Literal["uniform", "edm", "published", "explicit"] = Field(
+        default="uniform",
+        description="Times between jumps: uniform in t; uniform in η^(1/7) (edm); uniform, but η = 1.4 between two "
+        "jumps (published); or from `etas`.",
     )
     etas: Listed[PositiveFloat] = Field(
         default=(), description="For the explicit grid, the steps − 1 falling values of η = σ/α between jumps."

@@ -23,7 +23,6 @@ IMAGES_IN_A_PART = 4096
 MOST_JOINED_BYTES = 2**32
 
 _SPREAD = 0.5
-_PIXELS_AT_A_TIME = {"cpu": 2**17, "cuda": 2**21, "mps": 2**19}
 
 
 def drawn(stored: Tensor, unit_noise: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
@@ -61,7 +60,7 @@ class Vae:
 
     def _parts(self, x: Tensor) -> tuple[Tensor, ...]:
         self.network.to(x.device)
-        return x.split(max(1, _PIXELS_AT_A_TIME[x.device.type] // self.data.side**2))
+        return x.split(pixels.at_a_time(x.device, self.data.side))
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:
@@ -89,7 +88,7 @@ class Latents(Dataset[tuple[Tensor, Tensor]]):
         if self.given and vae.data.mirror:
             raise OnwardError(f"{images.source.path} holds latents, which cannot be mirrored. Set data.mirror=false.")
         self.labels = images.labels.repeat(1 + vae.data.mirror)
-        identity = images.stamp, self.given or digest_of(vae.network), len(self)
+        identity = images.content(torch.arange(len(images))), self.given or digest_of(vae.network), len(self)
         parts = [(identity, start) for start in range(0, len(self), IMAGES_IN_A_PART)]
         self.files = dict(enumerate(folder / "latents.npy" for folder in cached_parts("latents", parts, self._make)))
         self.first = torch.from_numpy(np.array(self._parts[0][:256]))  # by which, and its labels, a run knows its data

@@ -48,11 +48,12 @@ def losses_at(
     x = precise(images)
 
     # The two passes differ by very little, so they share image, noise and, through the seeds, dropout masks.
+    x_t = process.add_noise(method, x, noise, each_t)
+    y = process.jump(network, method, x_t, each_t, each_s, labels.masked_fill(dropped, network.classes), seeds, edits)
+    # Second, or the student might reuse the weights that autocast has cast without a gradient.
     with torch.no_grad(), nullcontext() if method.half_target else unmixed(x):
         x_r = process.add_noise(method, x, noise, each_r)
         target = process.jump(network, method, x_r, each_r, each_s, labels, seeds, edits)
-    x_t = process.add_noise(method, x, noise, each_t)
-    y = process.jump(network, method, x_t, each_t, each_s, labels.masked_fill(dropped, network.classes), seeds, edits)
 
     groups = (len(t), method.group_size, -1)
     scale = kernel_weight(method, t, s) / method.bandwidth

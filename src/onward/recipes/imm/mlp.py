@@ -28,9 +28,7 @@ class DigitNetwork(nn.Module):
 
     def __init__(self, config: Network, shape: tuple[int, int, int], classes: int) -> None:
         super().__init__()
-        channels, side, width = shape
-        if side != width:
-            raise OnwardError(f"This network needs square images, not {side}×{width}.")
+        channels, side, _ = shape
         if max(config.frequencies_in, config.frequencies_out) > side:
             raise OnwardError(f"frequencies_in and frequencies_out can be at most {side}, the side of the images.")
         self.classes = classes

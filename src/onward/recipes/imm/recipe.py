@@ -106,8 +106,7 @@ class IMM(ImageRecipe):
             )
         return self
 
-    @cached_property
-    def images(self) -> ImageSet:
+    def open_images(self) -> ImageSet:
         return self.data.open() if self.data.path or self.network.kind != "mlp" else self.data.digits()
 
     @cached_property
@@ -140,7 +139,9 @@ class IMM(ImageRecipe):
     def stages(self, state: State) -> Stage:
         device, group, images = self.own_device(), self.method.group_size, self.images
         evals = [snapshots(self.draw, len(self.classes), self.data.side), *self._scores()]
-        dataset = latents.Latents(images, self.vae, device).joined_if_small() if self.data.vae else images.dataset
+        dataset: Any = images.labels  # which is as long as the data, and costs nothing
+        if not self.is_trained:
+            dataset = latents.Latents(images, self.vae, device).joined_if_small() if self.data.vae else images.dataset
         warp = Warp(self.data.side).to(device) if self.data.augment else None
         loss = Loss(self.method, self.data, warp, latents.scales(self.data, device) if self.data.vae else None)
         return Stage(
@@ -149,7 +150,7 @@ class IMM(ImageRecipe):
             phases=[Phase(loss, self._optimizer(state["model"]), schedule=self.rate)],
             updates=[onward.ema(state["model"], state["ema"], **self.ema.model_dump())],
             evals=evals,
-            notes=[images.note()],
+            notes=[images.note(), *self.eval.notes()],
         )
 
     def _optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
@@ -168,7 +169,8 @@ class IMM(ImageRecipe):
             raise OnwardError("Latents give no real images to score against. Set eval.path, or eval.features=null.")
         if (settings.features or "").lower() == _PIXELS:
             return [quality.evaluation(self.draw, self.images, settings, self.sample.seed)]
-        return settings.evals(self.draw, self.images, self.sample.seed)
+        sampler = tuple(self.sample.model_dump(include=set(Sampling.model_fields)).values())
+        return settings.evals(self.draw, self.images, self.sample.seed, sampler)
 
     def rate(self, step: Step[float]) -> float:
         rising = (step.index + 1) / self.lr_warmup if self.lr_warmup else 1

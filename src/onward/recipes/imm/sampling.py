@@ -11,7 +11,7 @@ from onward.recipes.imm import process
 from onward.recipes.imm.config import Method, Sampling
 from onward.recipes.imm.process import Backbone, Salt
 
-_EDM_POWER = 7
+_EDM_POWER, _PUBLISHED_ETA = 7, 1.4
 
 
 def generate(
@@ -51,7 +51,9 @@ def time_grid(method: Method, sampling: Sampling) -> list[float]:
     """The `steps + 1` falling times from `t_max` to `t_min`."""
     fraction = torch.linspace(0, 1, sampling.steps + 1, dtype=torch.float64, device="cpu")[1:-1]
     lowest, highest = process.eta_range(method, fraction)
-    if sampling.grid == "uniform":
+    if sampling.grid == "published" and sampling.steps == 2:
+        between = process.time_at(method, fraction.new_tensor([_PUBLISHED_ETA]).clamp(lowest, highest))
+    elif sampling.grid in ("uniform", "published"):
         between = method.t_max + fraction * (method.t_min - method.t_max)
     elif sampling.grid == "edm":
         roots = torch.lerp(highest ** (1 / _EDM_POWER), lowest ** (1 / _EDM_POWER), fraction)

@@ -131,7 +131,7 @@ def check(tree: Tree, pairs: Sequence[Pair], reading: Reading) -> list[Checked]:
     for start in range(0, len(pairs), _PAIRS_AT_ONCE):
         part = pairs[start : start + _PAIRS_AT_ONCE]
         stamp = tree.stamp([name for pair in part for name in pair if name])
-        folder = cached("masks", (_LAYOUT, stamp, part, reading), partial(look_at, start, part))
+        folder = cached("masks", (_LAYOUT, str(tree.path), stamp, part, reading), partial(look_at, start, part))
         # A failure may have passed, as that of a permission does, though the file is the same.
         entries = zip(part, json.loads((folder / "pairs.json").read_bytes()), strict=True)
         found += [look(pair) if "problem" in entry else entry for pair, entry in entries]

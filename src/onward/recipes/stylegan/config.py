@@ -1,12 +1,13 @@
 """Settings of StyleGAN. The defaults are those of StyleGAN2 at full size."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from onward import Listed, Section
+from onward import Listed, Recipe, Section
 from onward.generative.data import ImageData
 from onward.generative.drawing import Drawing
+from onward.generative.recipe import Ema
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -42,6 +43,12 @@ class Network(Section):
     label_layers: int = Field(default=8, ge=1, le=64, description="The depth of ADA's mapping in the discriminator.")
     clamp: PositiveFloat | None = Field(default=None, description="Version 2: limits activations, as fp16 needs.")
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.version == 1 and self.clamp:
+            raise ValueError("clamp is for version 2. Set network.clamp=null")
+        return self
+
     def width(self, side: int) -> int:
         return max(1, min(self.base // side, self.widest))
 
@@ -76,9 +83,19 @@ class Growing(Section):
     )
 
 
+def refuse_what_penalties_rule_out(settings: Recipe) -> None:
+    if settings.shard or settings.recompute:
+        raise ValueError("Gradient penalties work with neither shard nor recompute. Save memory with micro_batch.")
+
+
 class Optimizer(Section):
     betas: tuple[Decay, Decay] = Field(default=(0, 0.99), description="Adam's decay rates.")
     early_epsilon: bool = Field(default=False, description="Add ε before the bias correction, as GenForce does.")
+
+
+class Average(Ema):
+    half_life: PositiveFloat = Field(default=10_000, description="Images after which a step's weights count half.")
+    rampup: PositiveFloat | None = Field(default=None, description="The half-life's limit, as a share of images seen.")
 
 
 class Sample(Drawing):

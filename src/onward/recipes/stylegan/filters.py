@@ -23,13 +23,14 @@ def smoothly_doubled(x: Tensor) -> Tensor:
 
 def spread(kernel: Tensor) -> Tensor:
     """The mean of a 3×3 kernel's four shifts by one pixel, which also does the work of a 2×2 mean or repeat."""
-    return F.avg_pool2d(kernel, 2, 1, 1)
+    return F.avg_pool2d(F.pad(kernel, [1] * 4), 2, 1)
 
 
 def by_means(x: Tensor, taps: int, padding: int, stride: int) -> Tensor:
     """Repeated means of 2×2 pixels, which Inductor can fuse with their neighbours. A CPU takes ten times as long."""
+    x = F.pad(x, [padding] * 4)  # apart, as CUDA's channels-last pooling has had a wrong gradient with its own
     for turn in range(taps - 1):
-        x = F.avg_pool2d(x, 2, stride if turn == taps - 2 else 1, int(turn < padding))
+        x = F.avg_pool2d(x, 2, stride if turn == taps - 2 else 1)
     return x
 
 

@@ -54,6 +54,12 @@ class Growth:
             if not high:
                 return spans
 
+    def note(self) -> str:
+        full = self.lod_after(0) * (self.settings.stable + self.settings.fade)
+        return (
+            f"The side grows from {self.settings.start} to {self.side} in {full:,.0f} images. d/side tells where it is."
+        )
+
     def _levels(self, images: int) -> tuple[int, int]:
         return math.floor(lod := self.lod_after(images)), math.ceil(lod)
 

@@ -17,13 +17,13 @@ from onward import Eval, Mean, OnwardError, Phase, Picture, Section, Seeds, Stag
 from onward.generative import pixels
 from onward.generative.data import ImageData, Images, shuffled
 from onward.plan import State
-from onward.readers.weights import require_fit
+from onward.readers.weights import records_of, require_fit
 from onward.recipes.stylegan import layouts, predict
-from onward.recipes.stylegan.config import Network, Optimizer
+from onward.recipes.stylegan.config import Decay, Network, Optimizer, refuse_what_penalties_rule_out
 from onward.recipes.stylegan.discriminator import Discriminator
 from onward.recipes.stylegan.encoder import Encoder, Widths
 from onward.recipes.stylegan.generator import Generator, count_at
-from onward.recipes.stylegan.losses import Batch, Terms, real_images, scores_and_r1
+from onward.recipes.stylegan.losses import Batch, Terms, logistic, real_images, scores_and_r1
 from onward.recipes.stylegan.optimizer import adam
 from onward.recipes.stylegan.perception import Perception
 
@@ -48,22 +48,27 @@ class Loss(Section):
     )
 
 
+class Adam(Optimizer):
+    betas: tuple[Decay, Decay] = Field(default=(0.9, 0.99), description="Adam's decay rates.")
+    early_epsilon: bool = Field(default=True, description="Add ε before the bias correction, as GenForce does.")
+
+
 class Inversion(onward.Recipe):
     generator: str | None = Field(default=None, description="A StyleGAN run, one of its checkpoints, or a weight file.")
     space: Space = Field(default="wp", description="Predict a w for each layer (wp), or the styles themselves (y).")
     group: PositiveInt = Field(default=4, description="Samples whose standard deviation the discriminator sees.")
+    clamp: PositiveFloat | None = Field(default=None, description="The generator's network.clamp, which no file tells.")
     lr: PositiveFloat = Field(default=1e-4, description="The first learning rate of encoder and discriminator.")
     lr_decay: float = Field(default=0.8, gt=0, le=1, description="It falls smoothly, by this factor in so many steps.")
     lr_decay_steps: PositiveInt = Field(default=18229, description="Those steps.")
     data: Data = Data()
     encoder: Widths = Widths()
     loss: Loss = Loss()
-    optimizer: Optimizer = Optimizer(betas=(0.9, 0.99), early_epsilon=True)
+    optimizer: Adam = Adam()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.shard or self.recompute:
-            raise ValueError("The encoder works with neither shard nor recompute. Save memory with micro_batch.")
+        refuse_what_penalties_rule_out(self)
         return self
 
     @cached_property
@@ -81,7 +86,12 @@ class Inversion(onward.Recipe):
         return {"generator": generator} | {name: models[name] for name in models.keys() & {"discriminator"}}
 
     def find_facts(self) -> dict[str, Any]:
-        return layouts.described(self.given["generator"], self.given.get("discriminator", {}))
+        facts = layouts.described(self.given["generator"], self.given.get("discriminator", {}))
+        run = records_of(Path(self.generator or "").expanduser())
+        if facts["network"]["version"] == 2:
+            clamps = self.clamp, *(run[name].get("network", {}).get("clamp") for name in ("config", "found"))
+            facts["network"]["clamp"] = next(filter(None, clamps), None)
+        return facts | {"names": _class_names(run["found"], facts["classes"])}
 
     def state(self) -> State:
         facts = self.found_facts
@@ -115,9 +125,13 @@ class Inversion(onward.Recipe):
         return {"encoder": weights, "generator": self.given["generator"]}
 
     def stages(self, state: State) -> Stage:
-        sizes = {name: self.found_facts[name] for name in ("side", "channels", "classes")}
-        sizes["classes"] *= self.loss.adversarial > 0  # only the discriminator reads them
-        images = ImageData(**self.data.model_dump(exclude={"holdout"}), **sizes).open()
+        facts, settings = self.found_facts, self.data.model_dump(exclude={"holdout"})
+        classes: Any = "auto" if facts["classes"] and self.loss.adversarial else 0  # only the discriminator reads them
+        images = ImageData(**settings, side=facts["side"], channels=facts["channels"], classes=classes).open()
+        if classes and not images.classes:
+            raise OnwardError(f"The discriminator has classes, and {self.data.path} none. Set loss.adversarial=0.")
+        if classes:
+            images.labels = images.renumbered(facts["names"], "Leave it out, or set loss.adversarial=0.")
         if not (held := min(self.data.holdout, len(images) // 5)):
             raise OnwardError(
                 f"{self.data.path} has {len(images)} images. Give at least 5, so that one can be held out."
@@ -130,9 +144,10 @@ class Inversion(onward.Recipe):
             optimizer, schedule = adam(state[name], self.lr, self.optimizer, decay=decay)
             phases.append(Phase(getattr(losses, name), optimizer, schedule=schedule, name=name[0]))
         shown = Stream(Subset(unseen, list(range(min(held, _SHOWN)))))
+        group = self.group if self.loss.adversarial else 1
         return Stage(
             state=state,
-            data={"images": Stream(seen, group=self.group), "seeds": Stream(Seeds(), group=self.group)},
+            data={"images": Stream(seen, group=group), "seeds": Stream(Seeds(), group=group)},
             phases=phases,
             evals=[
                 Eval(losses.errors, Stream(unseen), best="min", monitor="mse"),
@@ -140,6 +155,9 @@ class Inversion(onward.Recipe):
             ],
             notes=[images.note(), f"{held} of them are held out, to score on."],
         )
+
+    def samples_from(self, state: State) -> Iterator[tuple[str, Picture]]:
+        raise OnwardError("An encoder draws no samples. Sample from its generator's run, or use `onward predict`.")
 
     def predictions_from(self, state: State, inputs: Sequence[Path], out: Path) -> Iterator[int]:
         invert = partial(inverted, self.space, state)
@@ -173,12 +191,11 @@ class Losses:
         real, labels = real_images(batch, self.mirror), batch["images"][1]
         with torch.no_grad():
             _, made = inverted(self.space, state, real)
-        of_real, r1 = scores_and_r1(lambda images: state["discriminator"](images, labels), real)
-        return {
-            "real": Mean(F.softplus(-of_real)),
-            "fake": Mean(F.softplus(state["discriminator"](made, labels))),
-            "r1": Mean(r1, weight=self.weights.r1 / 2),
-        }
+        judge = partial(state["discriminator"], labels=labels)
+        if not self.weights.r1:
+            return logistic(judge(real), judge(made))
+        of_real, r1 = scores_and_r1(judge, real)
+        return logistic(of_real, judge(made)) | {"r1": Mean(r1, weight=self.weights.r1 / 2)}
 
     def errors(self, state: State, batch: tuple[Tensor, Tensor]) -> Terms:
         real = pixels.encode(batch[0])
@@ -192,6 +209,11 @@ class Losses:
         if self.perception:
             terms["perceptual"] = Mean(self.perception(made, real), weight=self.weights.perceptual)
         return terms
+
+
+def _class_names(found: dict[str, Any], count: int) -> list[str]:
+    """From the facts of an encoder's run, or of a generator's."""
+    return found.get("names", found.get("classes")) or [str(number) for number in range(count)]
 
 
 def _side_by_side(images: dict[str, Tensor]) -> dict[str, Picture]:

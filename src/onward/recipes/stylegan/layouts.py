@@ -14,9 +14,9 @@ from onward.readers.weights import read_models
 Weights = dict[str, Tensor]
 
 _NAMES = {
-    "generator": ("generator", "G"),
-    "ema": ("ema", "generator_smooth", "G_ema"),
-    "discriminator": ("discriminator", "D"),
+    "generator": ("generator", "G", "g"),
+    "ema": ("ema", "generator_smooth", "G_ema", "g_ema"),
+    "discriminator": ("discriminator", "D", "d"),
     "encoder": ("encoder",),
 }
 _FILTERS = (".kernel", "resample_filter")
@@ -25,7 +25,9 @@ _FUSED_FROM = 10  # GenForce's first layer at 128 pixels, from which on its kern
 
 def models_in(path: Path) -> dict[str, Weights]:
     """By our names and with our keys, from a run, a checkpoint, a file of several models, or a file of one."""
-    flat = {re.sub(r"(?<![^.])(models|module)\.", "", key): value for key, value in read_models(path).items()}
+    flat = {
+        re.sub(r"(?<![^.])(models|module|state_dict)\.", "", key): value for key, value in read_models(path).items()
+    }
     found: dict[str, Weights] = {}
     for own, names in _NAMES.items():
         for name in names:
@@ -33,12 +35,20 @@ def models_in(path: Path) -> dict[str, Weights]:
     if not any(found.values()):
         tops = {key.partition(".")[0] for key in flat}
         judges = bool(tops & {"b4", "input0", "inputs"})
+        if not (judges or tops & {"fpn", "synthesis"}):
+            raise OnwardError(
+                f"{path} has the keys {sorted(tops)[:8]}, but no StyleGAN. Give one state dict, or several under "
+                f"{', '.join(name for names in _NAMES.values() for name in names)}."
+            )
         found = {"encoder" if "fpn" in tops else "discriminator" if judges else "generator": flat}
     renamed = {"generator": generator, "ema": generator, "discriminator": discriminator, "encoder": dict}
     try:
-        return {name: renamed[name](weights) for name, weights in found.items() if weights}  # type: ignore[operator]
+        found = {name: renamed[name](weights) for name, weights in found.items() if weights}  # type: ignore[operator]
     except (LookupError, ValueError):
         raise OnwardError(f"{path} lacks part of a network. Give a whole state dict, GenForce's or NVIDIA's.") from None
+    if "w_avg" in found.get("generator", {}) and not found.get("ema", {}).get("w_avg", torch.ones(())).any():
+        found["ema"]["w_avg"] = found["generator"]["w_avg"]  # GenForce's average never gets one
+    return found
 
 
 def _renamed(weights: Mapping[str, Tensor], rules: Mapping[str, str | Callable[[re.Match[str]], str]]) -> Weights:

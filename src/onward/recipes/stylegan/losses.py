@@ -43,6 +43,10 @@ def path_lengths(render: Callable[[Tensor], Tensor], ws: Tensor, unit_noise: Ten
     return gradient.square().sum(2).mean(1).sqrt()
 
 
+def logistic(of_real: Tensor, of_fake: Tensor) -> Terms:
+    return {"real": Mean(F.softplus(-of_real)), "fake": Mean(F.softplus(of_fake))}
+
+
 def faded(images: Tensor, fade: Tensor) -> Tensor:
     """Real images with as much detail as a generator in mid-fade has."""
     return images + fade * (doubled(F.avg_pool2d(images, 2)) - images)
@@ -69,6 +73,7 @@ class Losses:
     path: PathLength
     ada: Ada
     warp: Warp | None
+    grows: bool = False
 
     def discriminator(self, state: State, batch: Batch, step: Step[Tensor]) -> Terms:
         labels, seeds, terms = batch["images"][1], batch["seeds"] + JUDGED, {}
@@ -80,7 +85,9 @@ class Losses:
         else:  # in one pass. Groups are runs of samples, so none holds both kinds
             seeds, images = torch.cat([batch["seeds"] + REAL, seeds]), torch.cat([self._real(batch, step), fake])
             of_real, of_fake = self._judged(state, step, labels.repeat(2), seeds, images).chunk(2)
-        terms |= {"real": Mean(F.softplus(-of_real)), "fake": Mean(F.softplus(of_fake))}
+        terms |= logistic(of_real, of_fake)
+        if self.grows:
+            terms["side"] = Mean((state["generator"].side / 2 ** step["lod"]).expand(len(fake)))
         if self.warp and self.ada.target:
             terms |= {"sign": Mean(of_real.detach().sign()), "strength": Mean(state["strength"].expand(len(fake)))}
         return terms

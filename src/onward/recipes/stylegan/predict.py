@@ -19,8 +19,6 @@ from onward.readers.tree import Tree
 
 CODES, RECONSTRUCTION = "-codes.npy", "-reconstruction.png"
 
-_PIXELS_AT_A_TIME = 2**19
-
 
 def _files(inputs: Sequence[Path]) -> Iterator[tuple[Tree, str]]:
     for path in inputs:
@@ -42,10 +40,12 @@ def write(
     inputs: Sequence[Path],
     out: Path,
 ) -> Iterator[int]:
+    if inside := [path for path in inputs if out.resolve().is_relative_to(path.resolve())]:
+        raise OnwardError(f"--out: in {inside[0]}, reconstructions would later pass for real images. Write elsewhere.")
     files = list(_files(inputs))
     stems = distinct_names(str(PurePosixPath(name).with_suffix("")) for _, name in files)
     pending = zip(files, stems, strict=True)
-    while batch := list(itertools.islice(pending, at_a_time or min(64, max(1, _PIXELS_AT_A_TIME // side**2)))):
+    while batch := list(itertools.islice(pending, at_a_time or pixels.at_a_time(device, max(side, 64)))):
         real = np.stack([squared(tree.read(name), tree.place(name), channels, side) for (tree, name), _ in batch])
         codes, made = invert(pixels.encode(torch.from_numpy(real).to(device)))
         padded = pad_sequence([code.T for code in codes]).permute(2, 1, 0).cpu()

@@ -2,10 +2,10 @@
 
 import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -15,12 +15,24 @@ import onward
 from onward import Eval, OnwardError, Phase, Picture, Seeds, Stage, Step, Stream, Update
 from onward.generative.data import ImageSet
 from onward.generative.drawing import snapshots
-from onward.generative.recipe import Ema, ImageRecipe
+from onward.generative.recipe import ImageRecipe
 from onward.generative.scoring import Scoring
 from onward.generative.warp import Warp
 from onward.plan import State
 from onward.recipes.stylegan import layouts, sampling
-from onward.recipes.stylegan.config import R1, Ada, Data, Growing, Network, Optimizer, PathLength, Sample, Share
+from onward.recipes.stylegan.config import (
+    R1,
+    Ada,
+    Average,
+    Data,
+    Growing,
+    Network,
+    Optimizer,
+    PathLength,
+    Sample,
+    Share,
+    refuse_what_penalties_rule_out,
+)
 from onward.recipes.stylegan.discriminator import Discriminator
 from onward.recipes.stylegan.generator import Generator, count_at
 from onward.recipes.stylegan.growth import Growth, Span
@@ -40,7 +52,7 @@ class StyleGAN(ImageRecipe):
     ada: Ada = Ada()
     growing: Growing = Growing()
     optimizer: Optimizer = Optimizer()
-    ema: Ema = Ema(half_life=10_000, rampup=None)
+    ema: Average = Average()
     sample: Sample = Sample()
     eval: Scoring = Scoring()
 
@@ -51,8 +63,7 @@ class StyleGAN(ImageRecipe):
             raise ValueError("Growing needs network.version=1 and path_length.weight=0. Or set growing.start=null.")
         if start and start > self.data.side:
             raise ValueError(f"growing.start={start} is above data.side={self.data.side}. Lower it.")
-        if self.shard or self.recompute:
-            raise ValueError("Gradient penalties work with neither shard nor recompute. Save memory with micro_batch.")
+        refuse_what_penalties_rule_out(self)
         return self
 
     def state(self) -> State:
@@ -69,6 +80,12 @@ class StyleGAN(ImageRecipe):
             raise OnwardError(f"{file} holds no generator. Give one, or a file with both networks.")
         return {"generator": models.get("ema", {})} | {name: models[name] for name in models if name in state}
 
+    def weights_of_run(
+        self, state: State, weights: layouts.Weights, facts: dict[str, Any]
+    ) -> dict[str, layouts.Weights]:
+        """The statistics were those of the other run's data and settings."""
+        return {"generator": weights} | {name: {"value": v} for name, v in state.items() if isinstance(v, Tensor)}
+
     def stages(self, state: State) -> list[Stage]:
         growth = Growth(self.growing, self.data.side, self.batch_size)
         evals = [
@@ -84,14 +101,16 @@ class StyleGAN(ImageRecipe):
 
     def _stage(self, state: State, growth: Growth, span: Span, images: ImageSet, evals: list[Eval]) -> Stage:
         r1, path, slower, group = self.r1, self.path_length, self.discriminator_steps, self.network.group
-        if span.batch_size % group:
+        if self.batch_size % group:
             raise OnwardError(
-                f"batch_size={span.batch_size} does not divide into the discriminator's groups. Use a multiple of "
+                f"batch_size={self.batch_size} does not divide into the discriminator's groups. Use a multiple of "
                 f"{group}, or change network.group."
             )
         group *= 2 if path.weight and group % 2 else 1  # path length takes every other sample
         warp = Warp(span.side).to(self.own_device()) if self.ada.target or self.ada.strength else None
-        losses = Losses(span.side, span.fades, self.data.mirror, self.mixing > 0, r1, path, self.ada, warp)
+        losses = Losses(
+            span.side, span.fades, self.data.mirror, self.mixing > 0, r1, path, self.ada, warp, bool(self.growing.start)
+        )
 
         lr, lazy_r1 = self.lr * span.rate_factor, r1.every if r1.weight and r1.every > 1 else None
         d, d_schedule = adam(state["discriminator"], lr, self.optimizer, lazy_every=lazy_r1)
@@ -106,14 +125,14 @@ class StyleGAN(ImageRecipe):
         return Stage(
             state=state,
             data={
-                "images": Stream(images.dataset, span.batch_size, group=group),
+                "images": Stream(images.labels if self.is_trained else images.dataset, span.batch_size, group=group),
                 "seeds": Stream(Seeds(), span.batch_size, group=group),
             },
             phases=phases,
             updates=[Update(losses.follow), onward.ema(state["generator"], state["ema"], **self.ema.model_dump())],
             schedules={"lod": growth.lod, "cut/d": cut, "cut/g": cut, "cut/path": cut},
             evals=evals,
-            notes=[self.images.note()],
+            notes=[self.images.note(), *self.eval.notes(), *[growth.note()] * bool(self.growing.start)],
             steps=span.steps,
         )
 
@@ -123,6 +142,9 @@ class StyleGAN(ImageRecipe):
 
     def samples_from(self, state: State) -> Iterator[tuple[str, Picture]]:
         return sampling.pictures(state["ema"], self.sample, self.classes, self.at_a_time)
+
+    def predictions_from(self, state: State, inputs: Sequence[Path], out: Path) -> Iterator[int]:
+        raise OnwardError("A generator inverts no images. Train stylegan/encoder on it, and predict with that run.")
 
 
 def _cut(mixing: float, styles: int, step: Step[float]) -> int:

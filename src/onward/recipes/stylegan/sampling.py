@@ -27,7 +27,9 @@ def pictures(
         return
     seeds, labels = (column if sample.seeds else column[:_CROSSED] for column in sample.wanted(classes, device))
     if not 2 <= len(seeds) <= _MOST_CROSSED:
-        raise OnwardError(f"sample.kind={sample.kind} takes 2 to {_MOST_CROSSED} seeds, as in sample.seeds=1,2,3.")
+        raise OnwardError(
+            f"sample.kind={sample.kind} takes 2 to {_MOST_CROSSED} seeds times classes, as in sample.seeds=1,2,3."
+        )
     if sample.kind == "mixing" and sample.cut >= count_at(generator.side):
         raise OnwardError(f"sample.cut: the generator has {count_at(generator.side)} styles. Cut before the last.")
 
@@ -49,6 +51,6 @@ def pictures(
     shown = []
     for leg, (start, end) in enumerate(zip(ws, ws.roll(-1, 0), strict=True)):
         for place, image in enumerate(rendered(torch.lerp(start, end, shares))):
-            yield f"frame{leg * sample.frames + place:06d}", Picture(image)
+            yield f"frame{leg * sample.frames + place:06d}-of-{len(ws) * sample.frames}", Picture(image)
             shown += [image.clone()] * (place % -(-sample.frames // 16) == 0)
     yield "interpolation", Picture(torch.stack(shown), len(shown) // len(ws))

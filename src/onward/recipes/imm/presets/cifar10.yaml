@@ -25,8 +25,7 @@ network:
   dropout: 0.2
 sample:
   steps: 2
-  grid: explicit
-  etas: [1.4]
+  grid: published
 eval:
   features: inception
   count: 50000

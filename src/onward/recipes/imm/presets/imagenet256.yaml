@@ -30,6 +30,7 @@ method:
   half_target: true
 sample:
   steps: 8
+  grid: published
   guidance: 1.5
 eval:
   features: inception
