@@ -12,6 +12,7 @@ both memory formats.
 import copy
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import beside
 import lightning
@@ -94,7 +95,7 @@ def with_lightning(layout, config, watch, folder):
 def operations(recipe):
     """In the matrix products of a step: the student's pass, twice that for its gradient, and the target's pass."""
     assert recipe.found_facts  # which reads real files, so not on the meta device
-    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+    with torch.device("meta"), mock.patch("torch.autocast"), FlopCounterMode(display=False) as counter:
         time, label = torch.zeros(1), torch.zeros(1).long()
         recipe.state()["model"].eval()(torch.zeros(1, *recipe.shape), time, time, label, label)
     return 4 * recipe.batch_size * counter.get_total_flops()

@@ -15,7 +15,9 @@ UNET = f"{IMM} network.multipliers=1,2 network.attention=2 data.augment=0.3 netw
 DIT = "imm/imagenet256 data.path=discs data.side=8 data.vae=vae data.classes=2 device=cpu precision=fp32 steps=8"
 DIT += " batch_size=8 save_every=3 log_every=2 network.size=null network.width=8 network.depth=1 network.heads=2"
 DIT += " eval.features=null sample.steps=2"
-STYLEGAN = "stylegan/small data.path=discs data.side=8 device=cpu steps=8 batch_size=8 save_every=3 log_every=2"
+STYLEGAN = (
+    "stylegan/small compile=false data.path=discs data.side=8 device=cpu steps=8 batch_size=8 save_every=3 log_every=2"
+)
 STYLEGAN += " network.widest=6 network.latent=6 network.style=8 network.label_layers=2 eval.features=null"
 EVERYTHING = "data.classes=auto mixing=0.9 r1.every=4 path_length.weight=2 path_length.every=3"
 EVERYTHING += " ada.target=0.1 ada.strength=0.5 ada.images=200"

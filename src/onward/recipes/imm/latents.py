@@ -89,7 +89,7 @@ class Latents(Dataset[tuple[Tensor, Tensor]]):
             raise OnwardError(f"{images.source.path} holds latents, which cannot be mirrored. Set data.mirror=false.")
         self.labels = images.labels.repeat(1 + vae.data.mirror)
         identity = images.content(torch.arange(len(images))), self.given or digest_of(vae.network), len(self)
-        parts = [(identity, start) for start in range(0, len(self), IMAGES_IN_A_PART)]
+        parts = [(identity, start, IMAGES_IN_A_PART) for start in range(0, len(self), IMAGES_IN_A_PART)]
         self.files = dict(enumerate(folder / "latents.npy" for folder in cached_parts("latents", parts, self._make)))
         self.first = torch.from_numpy(np.array(self._parts[0][:256]))  # by which, and its labels, a run knows its data
 

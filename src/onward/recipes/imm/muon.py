@@ -29,6 +29,8 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = closure and closure()
         (group,) = self.param_groups
         for kernel in group["params"]:
             if kernel.ndim == 4 and min(kernel.shape[:2]) >= _NARROWEST and kernel.grad is not None:
@@ -42,3 +44,4 @@ class Muon(torch.optim.AdamW):
                 kernel.sub_(change.view(ahead.shape).permute(0, 3, 1, 2), alpha=size)
                 kernel.grad = None  # so AdamW passes over it
         super().step()
+        return loss

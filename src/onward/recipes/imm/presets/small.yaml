@@ -1,10 +1,9 @@
-# A small UNet at 32 pixels
+# A small UNet at 32 pixels, with Muon, for your own images: minutes on two CPU cores
 recipe: imm
-steps: 8000
+steps: 6000
 batch_size: 32
 clip: 1.0
-compile: false
-lr: 5.0e-3
+lr: 7.0e-3
 lr_warmup: 50
 lr_decay: 0.6
 optimizer:
@@ -30,7 +29,7 @@ method:
   time_scale: 10
   t_max: 0.98
   k: 12
-  min_gap: 0.1
+  min_gap: 0.05
 sample:
   steps: 4
 eval:

@@ -1,11 +1,10 @@
-# A small StyleGAN2 at 32 pixels
+# A small StyleGAN2 at 32 pixels, for your own images: minutes on two CPU cores
 recipe: stylegan
-steps: 8000
-batch_size: 16
-compile: false
-eval_every: 500
+steps: 20000
+batch_size: 8
+eval_every: 2000
 log_every: 100
-lr: 4.0e-3
+lr: 0.01
 mixing: 0
 data:
   side: 32
@@ -16,7 +15,7 @@ network:
   style: 128
   mapping_layers: 2
 r1:
-  weight: 0.1
+  weight: 0.5
 path_length:
   weight: 0
 ema:
