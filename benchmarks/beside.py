@@ -107,7 +107,7 @@ def matrix_rate(device):
     return max(rates)
 
 
-def main(description, cases, baselines, samples, operations=None, compiled_baselines=True):
+def main(description, cases, baselines, samples, operations=None, compiled_baselines=True, compiles=True):
     """`cases` gives each one's preset, overrides and timed steps on a CPU. `samples` counts a recipe's in a step, and
     `operations` its arithmetic.
     """
@@ -121,7 +121,7 @@ def main(description, cases, baselines, samples, operations=None, compiled_basel
     (preset, overrides, steps), gpu = cases[options.case], options.device == "cuda"
     overrides = [*overrides, f"device={options.device}", *["precision=bf16"] * gpu, *options.overrides]
     warm_up, steps = (32, 192) if gpu else (1 + steps // 10, steps)
-    compiled = ["false", *["true"] * (gpu or options.compile)]
+    compiled = ["false", *["true"] * (compiles and (gpu or options.compile))]
     contenders = {
         f"{name}{', compiled' * (value == 'true')}": (contender, [f"compile={value}"])
         for name, contender in (baselines | {"Onward": with_onward}).items()

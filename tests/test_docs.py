@@ -20,6 +20,7 @@ SMALLER = {
     "stylegan": "batch_size=4 eval.count=8 eval.real=8",
     "stylegan/encoder": "batch_size=4 data.holdout=4",
     "imm/small": "batch_size=4 eval.count=8 eval.real=8",
+    "tables": "batch_size=2 eval.beam=1",
     "uda": "batch_size=2",
     "segmentation": "batch_size=2 images.sizes=64 images.crop=32 head.kmeans_images=2",
 }

@@ -1,5 +1,6 @@
 """The paths that need an accelerator."""
 
+import grids
 import jobs
 import pictures
 import pytest
@@ -212,3 +213,21 @@ def test_generative_recipes_follow_the_cpu_and_resume_to_the_bit_in_bf16(recipe,
     assert "not finite" not in jobs.log("fp16") + jobs.log("tf32")
     use = "predict run discs" if recipe == "encoder" else "sample run sample.count=4"
     assert "Wrote" in jobs.cli(f"{use} --out out")
+
+
+@cuda
+@pytest.mark.parametrize("settings", ["", f"{grids.PUBLISHED} text.name=encoder"])
+def test_tables_follow_the_cpu_and_resume_to_the_bit_in_bf16(settings):
+    grids.write()
+    texts.save_encoder(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    line = f"train {grids.TINY} {settings}"
+    jobs.commands(f"{line} lr=1e-7 device={where} --out {where}" for where in ("cpu", "cuda"))
+    ours, theirs = ([row[key] for row in jobs.rows(run) for key in ("loss", "grad_norm")] for run in ("cuda", "cpu"))
+    assert ours == pytest.approx(theirs, rel=2e-2)
+
+    line += " device=cuda precision=bf16 deterministic=true"
+    jobs.cli(f"{line} --out unbroken")
+    jobs.crashing(jobs.cli, at=5, line=f"{line} --out run")
+    jobs.cli(f"{line} --out run")
+    jobs.assert_identical("run", "unbroken")
+    assert "val/f1" in jobs.cli("eval run")

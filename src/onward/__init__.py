@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from onward import keyed as keyed
     from onward import winograd as winograd
     from onward.average import ema as ema
+    from onward.buckets import Buckets as Buckets
     from onward.engine.loop import Result as Result
     from onward.engine.start import train as train
     from onward.errors import Interrupted as Interrupted
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "average": ["ema"],
+    "buckets": ["Buckets"],
     "engine.loop": ["Result"],
     "engine.start": ["train"],
     "errors": ["Interrupted", "OnwardError"],

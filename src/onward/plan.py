@@ -22,14 +22,14 @@ class Step(Generic[Number]):
         index: Steps completed in the run.
         samples: Samples of the first stream consumed in the run.
         fraction: The completed part of the stage, from 0 to just below 1.
-        batch_size: The first stream's global batch, always a Python number.
+        batch_size: The first stream's global batch, always a Python number. With `Buckets`, it is the mean.
         values: The stage's schedule values; `step["name"]` reads one.
     """
 
     index: Number
     samples: Number
     fraction: Number
-    batch_size: int
+    batch_size: float
     values: dict[str, Number] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Number:
@@ -59,7 +59,8 @@ class Stream:
         group: Runs of this many samples are never split.
         collate: Turns a list of samples into a batch.
         sample_weights: Draw with replacement, in proportion to these, in place of a shuffle.
-        buckets: A number for each sample. A batch holds samples of one number, such as the upright images.
+        buckets: A number for each sample. A batch holds samples of one number, such as the upright images. Or
+            `Buckets`, for batches of one size of sample under a budget.
         shuffle: False keeps the data set's order. Evaluation always does.
     """
 

@@ -31,7 +31,7 @@ def _transforms() -> tuple[Tensor, Tensor, Tensor]:
 _OF_PATCH, _OF_KERNEL, _TO_TILE = _transforms()
 
 
-def _rows(count: int, height: int, width: int, dilation: int) -> tuple[Tensor, Tensor]:
+def _rows(count: int, height: int, width: int, dilation: int, border: int) -> tuple[Tensor, Tensor]:
     """Where each pixel of each patch lies in the list of pixels, whose last entry is the padding; and where each pixel
     of the output lies in the list of tiles. A dilated convolution is a plain one on each interleaved grid.
     """
@@ -40,12 +40,13 @@ def _rows(count: int, height: int, width: int, dilation: int) -> tuple[Tensor, T
         span = _TILE * dilation
         corners = (torch.arange(math.ceil(length / span))[:, None] * span + torch.arange(dilation)).flatten()
         places = torch.arange(length)
-        reads = corners + dilation * (torch.arange(_PATCH)[:, None] - 1)
+        reads = corners + dilation * (torch.arange(_PATCH)[:, None] - 1) + border
         return reads, places % span // dilation, places // span * dilation + places % dilation
 
     (rows, row_in_tile, tile_row), (columns, column_in_tile, tile_column) = axis(height), axis(width)
     down, across, images = rows.shape[1], columns.shape[1], torch.arange(count)[:, None, None]
     rows, columns = rows[:, None, None, :, None], columns[:, None, None, :]
+    height, width = height + 2 * border, width + 2 * border
     inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
     patches = torch.where(inside, (images * height + rows) * width + columns, count * height * width)
     within = row_in_tile[:, None] * _TILE + column_in_tile
@@ -65,12 +66,17 @@ def _pays(x: Tensor, out: int, dilation: int) -> bool:
     return channels * out >= 40 * (channels + out) and count * height * width >= 512 and covered <= 1.6 * height * width
 
 
-def convolve(x: Tensor, weight: Tensor, dilation: int = 1, bias: Tensor | None = None) -> Tensor:
-    """`F.conv2d` with a 3×3 kernel and `padding=dilation`, to a relative 2e-6. Where nothing is gained, it is that."""
+def convolve(x: Tensor, weight: Tensor, dilation: int = 1, bias: Tensor | None = None, padded: bool = False) -> Tensor:
+    """`F.conv2d` with a 3×3 kernel and `padding=dilation`, or none if `x` is `padded` already, to a relative 2e-6.
+    Where nothing is gained, it is that.
+    """
+    border = dilation * padded
     if not _pays(x, len(weight), dilation):
-        return F.conv2d(x, weight, bias, 1, dilation, dilation)
+        return F.conv2d(x, weight, bias, 1, dilation - border, dilation)
     (count, channels, height, width), out = x.shape, len(weight)
-    patches, tiles = (_rows if torch.compiler.is_compiling() else _remembered_rows)(count, height, width, dilation)
+    height, width = height - 2 * border, width - 2 * border
+    rows = _rows if torch.compiler.is_compiling() else _remembered_rows
+    patches, tiles = rows(count, height, width, dilation, border)
     pixels = F.pad(x.permute(0, 2, 3, 1).reshape(-1, channels), (0, 0, 0, 1))
     values = (_OF_PATCH @ pixels.index_select(0, patches).view(_PATCH**2, -1)).view(_PATCH**2, -1, channels)
     kernels = (_OF_KERNEL @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(_PATCH**2, channels, out)

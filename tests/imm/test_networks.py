@@ -9,11 +9,11 @@ import torch
 
 from onward.config import Config
 from onward.generative.warp import Warp
+from onward.muon import Muon
 from onward.recipes.imm import augment, latents, loss, process
 from onward.recipes.imm.config import Method, Network
 from onward.recipes.imm.data import Data
 from onward.recipes.imm.dit import DiT
-from onward.recipes.imm.muon import Muon
 from onward.recipes.imm.recipe import IMM
 from onward.recipes.imm.unet import UNet
 

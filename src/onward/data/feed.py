@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from onward.buckets import Buckets
 from onward.data import batches
 from onward.data.indexed import DatasetSource, SeedSource, TensorSource, backing_tensors
 from onward.data.sequential import IterableSource, LoaderSource
@@ -65,6 +66,8 @@ def open_source(stream: Stream, name: str, batch_size: int | None, seed: int, de
     for option in ("sample_weights", "buckets"):
         if getattr(stream, option) is not None and kind not in (TensorSource, DatasetSource):
             raise OnwardError(f"{option} needs a map-style data set, which the stream {name!r} is not.")
+    if isinstance(stream.buckets, Buckets) and stream.group > 1:
+        raise OnwardError(f"Buckets make batches of any size, so the stream {name!r} cannot have groups. Drop group.")
     source = kind(stream, name, batch_size, seed, device)
     if source.size == 0:
         raise OnwardError(f"The stream {name!r} is empty. Check where its {type(dataset).__name__} looks for data.")
@@ -107,6 +110,8 @@ class Feed:
     ) -> None:
         self.sources, self.by_name, self.place, self.workers, self.timeout = sources, by_name, place, workers, timeout
         self.first = next(iter(sources.values()))
+        if len(sources) > 1 and any(isinstance(source.stream.buckets, Buckets) for source in sources.values()):
+            raise OnwardError("A stream with Buckets must be its stage's only one. Draw the rest with each sample.")
         #: Processes beyond this many get no samples, since some stream would have no group for them.
         self.active = min(place.size, *(source.batch_size // source.stream.group for source in sources.values()))
         self.limit(self.first.batch_size)
@@ -172,6 +177,12 @@ class Feed:
         finally:
             for reader in readers.values():
                 reader.close()
+
+    def is_outdated(self, pieces: Sequence[Piece]) -> bool:
+        """Whether a batch was read ahead under another limit."""
+        if not pieces or len(pieces) == self.count or self.place.in_step:
+            return False
+        return len(pieces) != len(self._spans(self.first.stream.group, pieces[0].origin[0].size))
 
     def recut(self, pieces: Sequence[Piece]) -> list[Piece]:
         """The same batch again, in the pieces of the present limit."""

@@ -1,8 +1,11 @@
 """Sources whose every batch is a function of its position: map-style data sets, tensors and seeds."""
 
+import bisect
+import math
 import sys
 from abc import abstractmethod
 from collections.abc import Generator
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
+from onward.buckets import Buckets
 from onward.data import batches
-from onward.data.order import BucketOrder, Order
+from onward.data.order import BucketOrder, BudgetOrder, Order
 from onward.data.seeding import key_for, mix, seed_all
 from onward.data.source import Cutter, Loaded, Reader, Request, Source, one_thread
 from onward.data.workers import end_with_parent, supervised
@@ -26,8 +30,14 @@ class IndexedSource(Source):
         super().__init__(stream, name, batch_size, seed, device)
         self.size = len(stream.dataset) if hasattr(stream.dataset, "__len__") else None
         key = key_for(seed, "order", name)
-        self.order: Order | BucketOrder = Order(key, self.size or 1, stream.shuffle, stream.sample_weights)
-        if stream.buckets is not None and self.size:
+        self.order: Order | BucketOrder | BudgetOrder = Order(
+            key, self.size or 1, stream.shuffle, stream.sample_weights
+        )
+        if isinstance(stream.buckets, Buckets) and self.size:
+            self.order = order = BudgetOrder(key, stream.buckets, self.size, batch_size, stream.shuffle)
+            self.size, self.shape_count = len(order.lengths) * batch_size, order.shape_count
+            self.mean_batch, self.smallest_batch = float(order.lengths.mean()), int(order.lengths.min())
+        elif stream.buckets is not None and self.size:
             self.order = BucketOrder(key, stream.buckets, self.size, batch_size, stream.shuffle)
 
     @abstractmethod
@@ -38,6 +48,15 @@ class IndexedSource(Source):
 
     def reload(self, loaded: Loaded, cutter: Cutter) -> Loaded:
         return self.load(loaded.position, loaded.size, cutter)
+
+    def samples_before(self, position: int) -> int:
+        return self.order.samples_before(position) if isinstance(self.order, BudgetOrder) else position
+
+    def steps_for(self, samples: Fraction | int, position: int) -> int:
+        if not isinstance(self.order, BudgetOrder):
+            return super().steps_for(samples, position)
+        ends = range(position, position + (math.ceil(samples) + 1) * self.batch_size, self.batch_size)
+        return bisect.bisect_left(ends, self.samples_before(position) + samples, key=self.samples_before)
 
     def name_samples(self, position: int) -> str:
         indices = self.order.indices(position, position + self.batch_size).tolist()
@@ -60,8 +79,9 @@ class _Batches(Dataset[Loaded]):
         return len(self.positions)
 
     def __getitem__(self, index: int) -> Loaded:
-        position = self.positions[index]
-        return self.source.load(position, min(self.source.batch_size, self.positions.stop - position), self.cutter)
+        source, position = self.source, self.positions[index]
+        stop = min(position + source.batch_size, self.positions.stop)
+        return source.load(position, source.samples_before(stop) - source.samples_before(position), self.cutter)
 
     def __iter__(self) -> Generator[Loaded, None, None]:
         # Not Python's fallback on __getitem__, which would take a data set's IndexError for the end.

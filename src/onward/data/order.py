@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from onward.buckets import Buckets
 from onward.data.seeding import mix
 from onward.errors import OnwardError
 
@@ -17,7 +18,7 @@ class Order:
     """A new permutation for every pass over `size` samples, or independent weighted draws."""
 
     def __init__(self, key: int, size: int, shuffle: bool = True, weights: Any = None) -> None:
-        self.key, self.size, self.shuffle = key, size, shuffle
+        self.key, self.size, self.shuffle = key, int(size), shuffle
         self.cumulative = None if weights is None else _cumulative(weights, size)
         self._start, self._block = 0, np.empty(0, np.int64)
 
@@ -55,6 +56,44 @@ class BucketOrder:
         members, order = self.members[self.owners[slot]], self.orders[self.owners[slot]]
         position = (rounds * len(members) + int(self.turns[slot])) * self.batch_size
         return members[order.indices(position, position + stop - start)]
+
+
+class BudgetOrder:
+    """A pass has every sample once: each bucket is shuffled and cut into even batches, and then those are shuffled.
+
+    Each batch takes up `batch_size` positions, however few samples it has.
+    """
+
+    def __init__(self, key: int, buckets: Buckets, size: int, batch_size: int, shuffle: bool) -> None:
+        if len(buckets.numbers) != size:
+            raise OnwardError(f"Buckets has {len(buckets.numbers)} sizes; give one for each of the {size} samples.")
+        self.numbers, self.batch_size = buckets.numbers, batch_size
+        members = np.bincount(self.numbers)
+        counts = -(-members // buckets.batch_sizes(batch_size))
+        self.lengths = np.concatenate(
+            [np.diff(np.arange(k + 1) * n // k) for n, k in zip(members, counts, strict=True)]
+        )
+        self.starts = self.lengths.cumsum() - self.lengths
+        self.shape_count = len(set(zip(np.repeat(np.arange(len(counts)), counts), self.lengths, strict=True)))
+        self.of_samples, self.of_batches = Order(mix(key, 0), size, shuffle), Order(mix(key, 1), counts.sum(), shuffle)
+        self._arranged: tuple[int, NDArray[np.int64]] | None = None
+        self._counted: tuple[int, NDArray[np.int64]] | None = None
+
+    def indices(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Of the batch that begins at `start`."""
+        number, size = start // self.batch_size, len(self.numbers)
+        passes, (batch,) = number // len(self.lengths), self.of_batches.indices(number, number + 1)
+        if not self._arranged or self._arranged[0] != passes:
+            shuffled = self.of_samples.indices(passes * size, (passes + 1) * size)
+            self._arranged = passes, shuffled[np.argsort(self.numbers[shuffled], kind="stable")]
+        return self._arranged[1][self.starts[batch] :][: min(self.lengths[batch], stop - start)]
+
+    def samples_before(self, position: int) -> int:
+        count = len(self.lengths)
+        passes, slot = divmod(position // self.batch_size, count)
+        if slot and (not self._counted or self._counted[0] != passes):
+            self._counted = passes, self.lengths[self.of_batches.indices(passes * count, (passes + 1) * count)].cumsum()
+        return passes * len(self.numbers) + (int(self._counted[1][slot - 1]) if slot and self._counted else 0)
 
 
 def _permute(values: NDArray[np.uint64], keys: NDArray[np.uint64], size: int) -> NDArray[np.uint64]:

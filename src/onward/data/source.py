@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
@@ -42,16 +44,20 @@ Reader = Generator[Loaded, None, None]
 class Source(ABC):
     """One stream, read a global batch at a time."""
 
-    #: Samples in a pass, where known.
+    #: Positions in a pass, where known. A batch takes up `batch_size` of them.
     size: int | None = None
     #: Whether batches can be read ahead without touching what `state_dict` returns.
     random_access = True
     #: Which promises hold, if not all do.
     caveat: str | None = None
+    #: How many shapes its batches have by design.
+    shape_count = 1
 
     def __init__(self, stream: Stream, name: str, batch_size: int, seed: int, device: torch.device) -> None:
         self.stream, self.name, self.batch_size, self.seed, self.device = stream, name, batch_size, seed, device
         self.sample_key, self.batch_key = key_for(seed, "sample", name), key_for(seed, "batch", name)
+        self.mean_batch: float = batch_size
+        self.smallest_batch = batch_size if getattr(stream.dataset, "drop_last", True) else 1
 
     @abstractmethod
     def read(self, request: Request) -> Reader: ...
@@ -59,6 +65,13 @@ class Source(ABC):
     @abstractmethod
     def reload(self, loaded: Loaded, cutter: Cutter) -> Loaded:
         """The latest batch again, cut another way."""
+
+    def samples_before(self, position: int) -> int:
+        return position
+
+    def steps_for(self, samples: Fraction | int, position: int) -> int:
+        """The fewest batches from a position that hold this many samples."""
+        return math.ceil(Fraction(samples, self.batch_size))
 
     def name_samples(self, position: int) -> str:
         return f"items {position} to {position + self.batch_size - 1} of the stream {self.name!r}"

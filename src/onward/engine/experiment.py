@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from onward.buckets import Buckets
 from onward.cluster.world import World
 from onward.engine.driver import IMPLEMENTATION_KEYS, RATE_KEYS, Driver
 from onward.engine.timeline import Leg, Timeline
@@ -62,7 +63,9 @@ def _describe_leg(leg: Leg, timeline: Timeline, known: list[Any], read: set[str]
         facts[prefix + "batch_size"] = source.batch_size
         facts |= fingerprint(prefix + "data", stream.dataset) | {prefix + "data.size": source.size}
         for option in ("group", "shuffle", "sample_weights", "buckets", "collate"):
-            facts |= fingerprint(prefix + option, getattr(stream, option), known)
+            value = getattr(stream, option)
+            value = (value.numbers, value.largest, value.budget) if isinstance(value, Buckets) else value
+            facts |= fingerprint(prefix + option, value, known)
     for prefix, phase in leg.phases.items():
         facts |= fingerprint(prefix + "loss", phase.loss, known, read)
         facts |= {prefix + "every": phase.every, prefix + "clip": phase.clip or leg.settings.clip}

@@ -167,7 +167,7 @@ class Trainer:
             row["samples"] = leg.samples_at(self.done)
             (since, step), self.clock = self.clock, (time.perf_counter(), self.done)
             seconds_per_step = (self.clock[0] - since) / (self.done - step)
-            row["time/samples_per_second"] = leg.feed.first.batch_size / seconds_per_step
+            row["time/samples_per_second"] = (row["samples"] - leg.samples_at(step)) / (self.clock[0] - since)
             row["time/memory_gb"] = self.timeline.hardware.memory_bytes() / 1e9
             seconds_left = (self.timeline.steps - self.done) * seconds_per_step
             self.journal.progress(self.done, self.timeline.steps, row, seconds_left)

@@ -120,7 +120,8 @@ def _run(
     began, settings, hardware = time.monotonic(), timeline.settings, timeline.hardware
     parameters = sum(parameter.numel() for parameter in timeline.optimized)
     work = parameters * timeline.legs[-1].samples_at(timeline.steps)
-    eager = hardware.why_not_compile(settings.compile, timeline.steps, work)
+    programs = max(leg.feed.first.shape_count for leg in timeline.legs)
+    eager = hardware.why_not_compile(settings.compile, timeline.steps // programs, work / programs)
     machine = {"device": hardware.name, "cpus": cpu_count(), "torch": str(torch.__version__), "compiles": not eager}
     chosen = settings.model_dump(include={"micro_batch", "deterministic", "recompute", "shard", "backend"})
     about["hardware"] = world.from_leader(lambda: machine | chosen | {"processes": world.size})

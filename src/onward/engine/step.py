@@ -88,7 +88,7 @@ class Stepper:
     def _run(self, runner: PhaseRunner, pieces: Sequence[Piece], index: int) -> tuple[Report, Sequence[Piece]]:
         """Run a phase on the same batch, in ever smaller pieces, until it fits."""
         feed, shrunk = self.leg.feed, False
-        if len(pieces) != feed.count and not feed.place.in_step:  # read ahead, before memory last ran out
+        if feed.is_outdated(pieces):
             pieces = feed.recut(pieces)
         while True:
             try:

@@ -1,6 +1,5 @@
 """Stages and settings resolved into one line of steps: who runs when, on which samples."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -13,6 +12,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 from onward.cluster.world import World
 from onward.data.feed import Feed, Place, open_in_order, open_source
 from onward.data.seeding import key_for, mix, seed_all
+from onward.data.source import Source
 from onward.engine.driver import Driver
 from onward.engine.hardware import Hardware
 from onward.engine.state import Holdings
@@ -48,7 +48,9 @@ class Leg:
         return " and ".join(source.name_samples(positions[name]) for name, source in self.feed.sources.items())
 
     def samples_at(self, index: int) -> int:
-        return self.samples_before + (index - self.start) * self.feed.first.batch_size
+        first, start = self.feed.first, self.positions[self.feed.first.name]
+        position = start + (index - self.start) * first.batch_size
+        return self.samples_before + first.samples_before(position) - first.samples_before(start)
 
     def epochs_at(self, index: int) -> int:
         first = self.feed.first
@@ -57,7 +59,7 @@ class Leg:
     def step_at(self, index: int) -> Step[float]:
         """The step with its schedule values. The generators are seeded, so a schedule may draw from them."""
         fraction = (index - self.start) / self.planned
-        step: Step[float] = Step(index, self.samples_at(index), fraction, self.feed.first.batch_size)
+        step: Step[float] = Step(index, self.samples_at(index), fraction, self.feed.first.mean_batch)
         seed_all(mix(key_for(self.settings.seed, "schedules"), index))
         for name, schedule in self.stage.schedules.items():
             step.values[name] = float(schedule(step))
@@ -143,7 +145,8 @@ class Timeline:
             positions |= earlier.positions_at(earlier.stop)
         start = self.legs[-1].stop if self.legs else 0
         samples = self.legs[-1].samples_at(start) if self.legs else 0
-        own, left = _steps(stage, feed, 0, 0), _steps(settings, feed, start, samples)
+        position = positions[feed.first.name]
+        own, left = _steps(stage, feed.first, position, 0, 0), _steps(settings, feed.first, position, start, samples)
         planned = left if last and left else own
         if not planned:
             raise OnwardError(f"{prefix.rstrip('/') or 'The run'} has no length. Set steps, samples or epochs.")
@@ -170,10 +173,11 @@ class Timeline:
         by_epoch = "epoch" in map(leg.interval, leg.evals) or any(driver.per_epoch for driver in drivers)
         if by_epoch and not leg.feed.first.size:
             raise OnwardError(f"The stream {leg.feed.first.name!r} has no length, so no epochs. Count in steps.")
-        if self.settings.sync_every and (leg.feed.active < self.place.size or not _always_full(leg.feed)):
+        fewest = min(source.smallest_batch // source.stream.group for source in leg.feed.sources.values())
+        if self.settings.sync_every and fewest < self.place.size:
             raise OnwardError(
                 f"sync_every needs samples for each of the {self.place.size} processes in every step. "
-                "Raise batch_size, and give any DataLoader drop_last=True."
+                "Raise batch_size, give any DataLoader drop_last=True, and make any Buckets wider."
             )
         for driver in (
             driver for driver in drivers if isinstance(driver.schedule, OneCycleLR) and not driver.per_epoch
@@ -194,20 +198,14 @@ class Timeline:
                 )
 
 
-def _always_full(feed: Feed) -> bool:
-    return all(getattr(source.stream.dataset, "drop_last", True) for source in feed.sources.values())
-
-
-def _steps(owner: Stage | Settings, feed: Feed, steps_done: int, samples_done: int) -> int | None:
-    """What remains of a length, in steps of this feed."""
+def _steps(owner: Stage | Settings, source: Source, position: int, steps_done: int, samples_done: int) -> int | None:
+    """What remains of a length, in batches of this source."""
     steps, samples, epochs = (getattr(owner, name) for name in LENGTHS)
     if epochs:
-        if not feed.first.size:
-            raise OnwardError(f"epochs: the stream {feed.first.name!r} has no length. Give steps or samples instead.")
-        samples = Fraction(str(epochs)) * feed.first.size
-    if samples:
-        return math.ceil(Fraction(samples - samples_done, feed.first.batch_size))
-    return steps and steps - steps_done
+        if not source.size:
+            raise OnwardError(f"epochs: the stream {source.name!r} has no length. Give steps or samples instead.")
+        samples = Fraction(str(epochs)) * source.samples_before(source.size)
+    return source.steps_for(samples - samples_done, position) if samples else steps and steps - steps_done
 
 
 def _by_prefix(phases: Sequence[Phase]) -> dict[str, Phase]:

@@ -1,6 +1,7 @@
 """Zip and tar files, read a member at a time. No member's name is ever used as a path on the disk."""
 
 import bz2
+import contextlib
 import gzip
 import lzma
 import os
@@ -8,8 +9,10 @@ import posixpath
 import tarfile
 import zipfile
 import zlib
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
+from typing import IO, Any
 
 from onward.errors import OnwardError
 from onward.readers.cache import cached
@@ -32,6 +35,9 @@ class Zip:
 
     def read(self, member: str) -> bytes:
         return self.file.read(member)
+
+    def open(self, member: str) -> IO[bytes]:
+        return self.file.open(member)
 
 
 class Tar:
@@ -59,6 +65,13 @@ class Tar:
         with self.path.open("rb") as file:
             file.seek(self.offsets[member])
             return file.read(self.sizes[member])
+
+    @contextlib.contextmanager
+    def open(self, member: str) -> Iterator[Any]:
+        header = tarfile.TarInfo(member)
+        header.offset_data, header.size = self.offsets[member], self.sizes[member]
+        with tarfile.open(self.path, "r:") as file:
+            yield file.extractfile(header)
 
 
 def _uncompressed(path: Path) -> Path:

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from onward.errors import OnwardError
 
@@ -23,10 +23,10 @@ def key(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
-def lines(path: Path, content: bytes | None = None) -> Iterator[str]:
-    """The lines of a UTF-8 file, with their endings. One inside a zip comes with its `content`."""
+def lines(path: Path, content: bytes | IO[bytes] | None = None) -> Iterator[str]:
+    """The lines of a UTF-8 file, with their endings. One inside an archive comes with its `content`."""
     try:
-        raw = path.open("rb") if content is None else io.BytesIO(content)
+        raw = path.open("rb") if content is None else io.BytesIO(content) if isinstance(content, bytes) else content
         with io.TextIOWrapper(raw, "utf-8-sig", errors="surrogateescape", newline="") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
                 if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
@@ -52,6 +52,14 @@ def json_lines(text: Iterable[str], origin: object) -> Iterator[tuple[int, dict[
             if not isinstance(value, dict):
                 raise OnwardError(f"{origin}, line {number}: not a JSON object. Write one whole object on each line.")
             yield number, {key(name): item for name, item in value.items()}
+
+
+def json_value(content: bytes, origin: object) -> Any:
+    try:
+        return json.loads(content, strict=False)
+    except (ValueError, RecursionError) as error:
+        line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise OnwardError(f"{origin}{line}: this is not JSON in UTF-8, or is cut short. Mend or remove it.") from None
 
 
 class Table:

@@ -1,12 +1,13 @@
 """The files of a folder, a zip or a tar, under the same names and in the same order."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
 from onward.errors import OnwardError
-from onward.readers import archives
+from onward.readers import archives, rows
 
 MAX_FILE_BYTES = 2**30
 
@@ -86,8 +87,21 @@ class Tree:
             raise OnwardError(f"{self.place(name)} does not exist. Restore it, or take it off the list.")
         if size > MAX_FILE_BYTES:
             raise OnwardError(f"{self.place(name)} is over 1 GiB, too large for one sample. Shrink or remove it.")
-        try:
+        with self._reading(name):
             return self._archive.read(self._members[name]) if self.packed else (self.path / name).read_bytes()
+
+    def lines(self, name: str) -> Iterator[str]:
+        """Those of a text file of any length."""
+        with (
+            self._reading(name),
+            self._archive.open(self._members[name]) if self.packed else (self.path / name).open("rb") as file,
+        ):
+            yield from rows.lines(self.path / name, file)
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
         except archives.DAMAGE as error:
             cause = getattr(error, "strerror", None) or "the archive is damaged, encrypted or packed in an unusual way"
             raise OnwardError(f"Cannot read {self.place(name)}: {cause}. Restore the file.") from None

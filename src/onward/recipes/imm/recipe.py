@@ -18,6 +18,7 @@ from onward.generative.data import ImageSet
 from onward.generative.drawing import Drawing, snapshots
 from onward.generative.recipe import Ema, ImageRecipe
 from onward.generative.warp import Warp
+from onward.muon import Muon
 from onward.plan import State
 from onward.readers.weights import read_models
 from onward.recipes.imm import augment, latents, quality
@@ -26,7 +27,6 @@ from onward.recipes.imm.data import Data
 from onward.recipes.imm.dit import DiT
 from onward.recipes.imm.loss import group_losses
 from onward.recipes.imm.mlp import DigitNetwork
-from onward.recipes.imm.muon import Muon
 from onward.recipes.imm.process import Salt
 from onward.recipes.imm.sampling import generate, time_grid
 from onward.recipes.imm.unet import UNet

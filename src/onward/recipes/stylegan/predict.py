@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,23 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from onward import OnwardError, Picture
 from onward.generative import pixels
 from onward.generative.data import squared
-from onward.readers import images
-from onward.readers.archives import is_archive
-from onward.readers.outputs import distinct_names, replaced
-from onward.readers.tree import Tree
+from onward.readers.outputs import replaced
+from onward.readers.predictions import image_files
 
 CODES, RECONSTRUCTION = "-codes.npy", "-reconstruction.png"
-
-
-def _files(inputs: Sequence[Path]) -> Iterator[tuple[Tree, str]]:
-    for path in inputs:
-        if not (path.is_dir() or is_archive(path)):
-            yield Tree(path.parent), path.name
-            continue
-        tree = Tree(path)
-        if not (names := [name for name in tree.names if images.is_image(name) and not name.endswith(RECONSTRUCTION)]):
-            raise OnwardError(f"{path} holds no image. Their names end in one of {' '.join(images.SUFFIXES)}.")
-        yield from ((tree, name) for name in names)
 
 
 def write(
@@ -42,14 +29,12 @@ def write(
 ) -> Iterator[int]:
     if inside := [path for path in inputs if out.resolve().is_relative_to(path.resolve())]:
         raise OnwardError(f"--out: in {inside[0]}, reconstructions would later pass for real images. Write elsewhere.")
-    files = list(_files(inputs))
-    stems = distinct_names(str(PurePosixPath(name).with_suffix("")) for _, name in files)
-    pending = zip(files, stems, strict=True)
+    pending = iter(image_files(inputs, lambda names: [name for name in names if not name.endswith(RECONSTRUCTION)]))
     while batch := list(itertools.islice(pending, at_a_time or pixels.at_a_time(device, max(side, 64)))):
-        real = np.stack([squared(tree.read(name), tree.place(name), channels, side) for (tree, name), _ in batch])
+        real = np.stack([squared(tree.read(name), tree.place(name), channels, side) for tree, name, _ in batch])
         codes, made = invert(pixels.encode(torch.from_numpy(real).to(device)))
         padded = pad_sequence([code.T for code in codes]).permute(2, 1, 0).cpu()
-        for (_, stem), own, image in zip(batch, padded, pixels.decode(made).cpu(), strict=True):
+        for (*_, stem), own, image in zip(batch, padded, pixels.decode(made).cpu(), strict=True):
             with replaced(out / f"{stem}{CODES}") as path, path.open("wb") as file:
                 np.save(file, own.contiguous().numpy())
             with replaced(out / f"{stem}{RECONSTRUCTION}") as path:

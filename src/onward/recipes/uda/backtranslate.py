@@ -14,8 +14,9 @@ from filelock import FileLock, Timeout
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from onward import OnwardError, Section
+from onward.readers.hub import hub, located
 from onward.readers.outputs import replaced
-from onward.recipes.uda import encoder, sources
+from onward.recipes.uda import sources
 from onward.recipes.uda.config import Columns
 from onward.recipes.uda.sources import Ids, Record, Source
 
@@ -54,8 +55,8 @@ class _Translator:
     def __init__(self, name: str, leg: Leg, settings: Settings) -> None:
         self.prefix, self.settings = f"{leg.prefix} ".lstrip(), settings
         accelerator = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-        with encoder.hub(f"--{name}", leg.model) as transformers:
-            place, language = encoder.located(leg.model), {"src_lang": leg.source} if leg.source else {}
+        with hub(f"--{name}", leg.model, "uda") as transformers:
+            place, language = located(leg.model), {"src_lang": leg.source} if leg.source else {}
             self.tokeniser = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False, **language)
             self.model = transformers.AutoModelForSeq2SeqLM.from_pretrained(place, trust_remote_code=False)
         try:

@@ -1,69 +1,25 @@
 """Any Hugging Face encoder as a classifier: its description, its pretrained weights, and its logits."""
 
-import contextlib
 import json
 import re
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from onward import OnwardError
-from onward.readers.extras import explained, optional, quiet
+from onward.readers.extras import optional
+from onward.readers.hub import Description, describe_encoder, hub, located
 from onward.readers.weights import require_fit
 from onward.recipes.uda import bert
 from onward.recipes.uda.config import Data, Model
 from onward.recipes.uda.tokens import Tokeniser
 
-#: The text of config.json and of the tokeniser's files, by name.
-Description = dict[str, str]
-
-
-@contextlib.contextmanager
-def hub(setting: str, name: str) -> Iterator[Any]:
-    """Yields `transformers`, quiet, and explains its failure to load `name`."""
-    remedy = (
-        "Give the name of a model on the Hugging Face hub, or a folder with its config.json, tokeniser and weights."
-    )
-    with quiet("transformers", "uda") as transformers, explained(f"{setting}: cannot load {name}", remedy):
-        if name.startswith((".", "/")) and not Path(name).is_dir():
-            raise FileNotFoundError("there is no such folder")
-        yield transformers
-
-
-def located(name: str) -> str:
-    return str(Path(name).expanduser()) if name.startswith("~") else name
-
 
 def describe(model: Model, data: Data) -> Description:
-    name = located(model.name)
-    with hub("model.name", name) as transformers, tempfile.TemporaryDirectory() as folder:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokeniser = transformers.AutoTokenizer.from_pretrained(
-            name,
-            trust_remote_code=False,
-            model_max_length=data.max_length,
-            truncation_side="left" if data.keep == "tail" else "right",
-            split_special_tokens=True,
-        )
-        if not hasattr(tokeniser, "backend_tokenizer") or tokeniser.pad_token_id is None or config.is_encoder_decoder:
-            raise OnwardError(f"model.name: {name} is no encoder with a tokenizer.json and a padding token. Try BERT.")
-        # Tables are often rounded up. Without its files, a tokeniser comes back with only the special tokens.
-        if not 0.9 * config.vocab_size <= len(tokeniser) <= config.vocab_size:
-            raise OnwardError(
-                f"model.name: the vocabulary of {name} has {len(tokeniser):,} entries, but its model is for "
-                f"{config.vocab_size:,}. Put the model's own tokeniser files beside it."
-            )
-        config.pad_token_id = tokeniser.pad_token_id
-        for key in config.to_dict() if model.dropout is not None else ():
-            if "dropout" in key and isinstance(getattr(config, key), float | int):
-                setattr(config, key, model.dropout)
-        config.save_pretrained(folder)
-        tokeniser.save_pretrained(folder)
-        return {file.name: file.read_text(encoding="utf-8") for file in Path(folder).glob("*.json")}
+    options = {"model_max_length": data.max_length, "truncation_side": "left" if data.keep == "tail" else "right"}
+    return describe_encoder("model.name", model.name, "uda", model.dropout, **options)
 
 
 def tokeniser_of(description: Description, data: Data) -> Tokeniser:
@@ -83,7 +39,7 @@ def config_of(description: Description, classes: Sequence[str]) -> Any:
 
 def build(description: Description, classes: Sequence[str], name: str, max_length: int) -> nn.Module:
     """With random weights. Its state dict is that of the `transformers` class."""
-    with hub("model.name", name) as transformers:
+    with hub("model.name", name, "uda") as transformers:
         config = config_of(description, classes)
         classifier = transformers.AutoModelForSequenceClassification.from_config(config, trust_remote_code=False)
     nn.init.trunc_normal_(next(iter(last_layer(classifier).values())), std=0.02, a=-0.04, b=0.04)
@@ -112,7 +68,7 @@ def base_name(model: Any) -> str:
 
 def pretrained(model: nn.Module, name: str) -> dict[str, Tensor]:
     name = located(name)
-    with hub("model.name", name) as transformers:
+    with hub("model.name", name, "uda") as transformers:
         options = {"trust_remote_code": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
         source, report = transformers.AutoModel.from_pretrained(name, **options)
     # It makes up what is missing or has another shape, and drops what it has no place for.
