@@ -18,7 +18,7 @@ from scipy import ndimage
 
 from onward.recipes.tables import adjacency, decoding, labels, overlay, scores, splitter
 from onward.recipes.tables.filling import filled
-from onward.recipes.tables.table import Cell, Table
+from onward.recipes.tables.table import Cell, Table, completed
 from onward.recipes.tables.teds import teds
 from onward.run.journal import Journal
 from onward.run.weights import locate
@@ -46,6 +46,14 @@ def cut_at_gaps(ink, texts, row_gap, column_gap, crossing):
     columns = lines(in_row.mean(0) <= crossing, column_gap)
     cells = [Cell(row, column, row + 1, column + 1) for row, column in np.ndindex(len(rows) - 1, len(columns) - 1)]
     return Table(filled(cells, rows, columns, texts), 1)
+
+
+def without_blank_lines(table):
+    """The texts now have a say in the grid, which the run is not given."""
+    cells = [cell for cell in table.cells if cell.markup] or table.cells[:1]
+    tops, lefts = (sorted({cell[side] for cell in cells}) for side in (0, 1))
+    places = [(tops.index(cell.top), lefts.index(cell.left), cell.markup) for cell in cells]
+    return completed([Cell(row, column, row + 1, column + 1, markup) for row, column, markup in places], 1)
 
 
 class Oracle:
@@ -87,18 +95,24 @@ def main():
 
     training = [(record.truth, ink_of(image)) for record, image in tables_of(recipe.survey.train, 300)]
 
-    def merit(choice):
-        counts = [adjacency.counts(true.table, cut_at_gaps(ink, true.texts, *choice)) for true, ink in training]
-        return adjacency.macro(np.array(counts))["f1"]
+    def best_of(tidy):
+        def merit(choice):
+            counts = [
+                adjacency.counts(true.table, tidy(cut_at_gaps(ink, true.texts, *choice))) for true, ink in training
+            ]
+            return adjacency.macro(np.array(counts))["f1"]
 
-    choice = max(itertools.product((1, 2, 3, 4), (4, 6, 8), (0, 0.1, 0.2)), key=merit)
+        choice = max(itertools.product((1, 2, 3, 4), (4, 6, 8, 11), (0, 0.1, 0.2, 0.3)), key=merit)
+        return [tidy(cut_at_gaps(ink_of(image), record.truth.texts, *choice)) for record, image in scored]
+
     scored = tables_of(next(iter(recipe.survey.scored.values())))
     with trained.state() as state:
         inputs = (recipe.sizing.input_for(image, record.truth.texts) for record, image in scored)
         made = [state["model"].predict(x.to(trained.hardware.device), page, recipe.eval.beam) for x, page in inputs]
     methods = {
         "The run": [prediction.table for prediction in made],
-        f"Gaps in the ink {choice}": [cut_at_gaps(ink_of(image), r.truth.texts, *choice) for r, image in scored],
+        "Gaps in the ink": best_of(lambda table: table),
+        "The same, less rows and columns that get no text": best_of(without_blank_lines),
         "The labels": [from_labels(*pair) for pair in scored],
     }
     names = "f1", "spans/f1", "no_spans/f1", "micro/f1", "teds", "teds_structure"

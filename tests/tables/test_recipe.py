@@ -23,7 +23,7 @@ def data(scratch):
 
 def test_it_learns_and_a_run_alone_predicts_files_in_which_text_stays_text():  # pitfall 36
     grids.write(grids.files(train=40, val=8))
-    wider = "backbone.widths=8,12 backbone.pyramid=8 splitter.width=12 embedder.width=24 images.shrink=0 lr=8e-3"
+    wider = "backbone.widths=8,12 backbone.pyramid=8 splitter.width=12 embedder.width=24 merger.width=16 images.shrink=0 lr=8e-3"
     jobs.cli(f"train {TINY} {wider} steps=200 eval_every=200 save_every=200 log_every=200 --out run")
     scores = json.loads(jobs.cli("eval run"))
     assert scores["val/f1"] == jobs.rows("run")[-1]["val/f1"] > 0.95 and scores["val/spans/teds"] > 0.95

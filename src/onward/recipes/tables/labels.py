@@ -31,7 +31,7 @@ def as_seen(table: Table) -> Table:
 
 
 def _visible(spans: Sequence[tuple[int, int]], count: int) -> list[int]:
-    """For each line, the number of the one that it becomes. A new row begins where a text starts after one has ended."""
+    """For each line, the number of the one that it becomes. A row begins where a text starts after one has ended."""
     starts, stops = {start for start, _ in spans}, {stop for _, stop in spans}
     numbers, row, has_ended = [], 0, False
     for line in range(count + 1):

@@ -62,6 +62,8 @@ class Tables(onward.Recipe):
     def _parts_fit(self) -> Self:
         if self.embedder.width % self.embedder.heads or self.backbone.pyramid % self.embedder.heads:
             raise ValueError("embedder.width and backbone.pyramid must be multiples of embedder.heads.")
+        if self.optimizer.kind == "muon" and self.shard:
+            raise ValueError("Muon needs whole matrices. With shard=true, set optimizer.kind=adamw.")
         if (self.embedder.level or 0) > len(self.backbone.widths):
             raise ValueError(f"embedder.level is beyond the backbone's {len(self.backbone.widths)} stages. Lower it.")
         if math.prod(step + self.backbone.multiple for step in self.images.bucket) > self.images.pixels / 4:
