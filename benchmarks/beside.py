@@ -108,8 +108,8 @@ def matrix_rate(device):
 
 
 def main(description, cases, baselines, samples, operations=None, compiled_baselines=True, compiles=True):
-    """`cases` gives each one's preset, overrides and timed steps on a CPU. `samples` counts a recipe's in a step, and
-    `operations` its arithmetic.
+    """`cases` gives each one's preset, overrides and timed steps on a CPU. `samples` counts a recipe's in one of those,
+    and `operations` its arithmetic.
     """
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("case", choices=cases)
@@ -134,7 +134,8 @@ def main(description, cases, baselines, samples, operations=None, compiled_basel
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 results[name].append(pool.submit(_once, contender, preset, overrides + own, warm_up, steps).result())
 
-    count = samples(recipe := Config().read(preset).override(overrides).recipe()[0])
+    recipe = Config().read(preset).override(overrides).recipe()[0]
+    count = samples(recipe, range(warm_up, warm_up + steps))
     medians = {
         name: [statistics.median(column) for column in zip(*rows, strict=True)] for name, rows in results.items()
     }

@@ -106,4 +106,4 @@ if __name__ == "__main__":
         "Lightning": partial(with_lightning, torch.contiguous_format),
         "Lightning, channels-last": partial(with_lightning, torch.channels_last),
     }
-    beside.main(__doc__, CASES, baselines, lambda recipe: recipe.batch_size, operations)
+    beside.main(__doc__, CASES, baselines, lambda recipe, _: recipe.batch_size, operations)

@@ -18,6 +18,7 @@ from scipy import ndimage
 
 from onward.recipes.tables import adjacency, decoding, labels, overlay, scores, splitter
 from onward.recipes.tables.filling import filled
+from onward.recipes.tables.prediction import predict
 from onward.recipes.tables.table import Cell, Table, completed
 from onward.recipes.tables.teds import teds
 from onward.run.journal import Journal
@@ -80,7 +81,7 @@ def from_labels(record, image):
 
 
 def tables_of(part, most=None):
-    return [(r, part.store.image(r.image)) for r in part.store.records(part.numbers[:most]) if r.truth]
+    return [(r, part.store.image(r.image)) for r in map(part.store.record, part.numbers[:most]) if r.truth]
 
 
 def main():
@@ -105,10 +106,11 @@ def main():
         choice = max(itertools.product((1, 2, 3, 4), (4, 6, 8, 11), (0, 0.1, 0.2, 0.3)), key=merit)
         return [tidy(cut_at_gaps(ink_of(image), record.truth.texts, *choice)) for record, image in scored]
 
-    scored = tables_of(next(iter(recipe.survey.scored.values())))
+    scored = tables_of(part := next(iter(recipe.survey.scored.values())))
+    lost = [scores.row_of(record, None) for record in map(part.store.record, part.numbers) if not record.truth]
     with trained.state() as state:
         inputs = (recipe.sizing.input_for(image, record.truth.texts) for record, image in scored)
-        made = [state["model"].predict(x.to(trained.hardware.device), page, recipe.eval.beam) for x, page in inputs]
+        made = [predict(state["model"], x.to(trained.hardware.device), page, recipe.eval.beam) for x, page in inputs]
     methods = {
         "The run": [prediction.table for prediction in made],
         "Gaps in the ink": best_of(lambda table: table),
@@ -116,10 +118,10 @@ def main():
         "The labels": [from_labels(*pair) for pair in scored],
     }
     names = "f1", "spans/f1", "no_spans/f1", "micro/f1", "teds", "teds_structure"
-    print(f"| {len(scored)} tables | {' | '.join(names)} |\n|{' --- |' * (len(names) + 1)}")
+    print(f"| {len(part)} tables | {' | '.join(names)} |\n|{' --- |' * (len(names) + 1)}")
     for name, tables in methods.items():
         summary = scores.summary(
-            np.array([scores.row_of(r, t) for (r, _), t in zip(scored, tables, strict=True)], float)
+            np.array([scores.row_of(r, t) for (r, _), t in zip(scored, tables, strict=True)] + lost, float)
         )
         print(f"| {name} | {' | '.join(f'{summary.get(key, np.nan):.3f}' for key in names)} |")
 

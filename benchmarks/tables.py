@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 from onward import Step
 from onward.data.batches import collate
 from onward.data.feed import open_source
-from onward.recipes.tables import network
+from onward.recipes.tables import loss, network
 from onward.recipes.tables.frame import Frame
 from onward.trained import first_state
 
@@ -71,7 +71,7 @@ class Plain(lightning.LightningModule):
             part.to(memory_format=PlainFrame.layout)
 
     def training_step(self, batch, index):
-        terms = self.model(*batch, self.recipe.loss)
+        terms = loss.terms(self.model, *batch, self.recipe.loss)
         means = {name: term.total / term.count for name, term in terms.items()}
         self.log_dict(means, batch_size=len(batch[1]))
         return sum(means[name] * term.weight for name, term in terms.items())
@@ -101,9 +101,15 @@ def with_lightning(layout, config, watch, folder):
     beside.fit_with_lightning(module, loader, recipe, watch, folder)
 
 
+def tables_a_step(recipe, timed):
+    source = source_of(recipe, recipe.state())
+    start, stop = (source.samples_before(step * source.batch_size) for step in (timed.start, timed.stop))
+    return (stop - start) / len(timed)
+
+
 if __name__ == "__main__":
     baselines = {
         "Lightning": partial(with_lightning, torch.contiguous_format),
         "Lightning, channels-last": partial(with_lightning, torch.channels_last),
     }
-    beside.main(__doc__, CASES, baselines, lambda recipe: source_of(recipe, recipe.state()).mean_batch, compiles=False)
+    beside.main(__doc__, CASES, baselines, tables_a_step, compiles=False)

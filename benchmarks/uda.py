@@ -74,4 +74,4 @@ def with_lightning(config, watch, folder):
 
 
 if __name__ == "__main__":
-    beside.main(__doc__, CASES, {"Lightning": with_lightning}, lambda r: r.batch_size * (1 + r.method.ratio))
+    beside.main(__doc__, CASES, {"Lightning": with_lightning}, lambda r, _: r.batch_size * (1 + r.method.ratio))

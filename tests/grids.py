@@ -12,7 +12,8 @@ from onward.recipes.tables.table import Cell, Table
 
 TINY = "tables/small data.path=tables device=cpu steps=8 batch_size=3 save_every=3 log_every=2 eval_every=4 lr_warmup=0"
 TINY += " backbone.widths=4,6 backbone.depths=1,1 backbone.pyramid=4 splitter.width=6 embedder.width=8 embedder.heads=2"
-TINY += " embedder.samples=2 merger.width=6 backbone.stride=2 images.bucket=32,48 images.pixels=40000 eval.overlays=1 eval.beam=2"
+TINY += " embedder.samples=2 merger.width=6 backbone.stride=2"
+TINY += " images.bucket=32,48 images.pixels=40000 eval.overlays=1 eval.beam=2"
 PUBLISHED = "backbone.stride=1 backbone.norm=batch splitter.kind=pixels splitter.narrowest=1 embedder.level=null"
 PUBLISHED += " embedder.convolutions=0 merger.width=null merger.reach=grid optimizer.kind=adamw"
 WORDS = ["the", "film", "plot", "good", "bad", "fun"]

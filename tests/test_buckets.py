@@ -102,7 +102,8 @@ def test_pieces_and_processes_change_nothing_though_some_get_no_sample():
 
 
 @jobs.needs_compiler
-def test_each_shape_is_compiled_and_a_resumed_run_is_the_same():
+def test_each_shape_is_captured_and_a_resumed_run_is_the_same(monkeypatch):
+    monkeypatch.setattr("onward.engine.lowering.lower", lambda graph, *_: graph)
     settings = {"step": 7, "budget": 28, "ema": None, "epochs": 1}
     job(**settings, out="eager")
     job(**settings, compile=True, out="unbroken")

@@ -7,6 +7,7 @@ import random
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import jobs
 import pytest
@@ -168,3 +169,13 @@ def test_if_the_best_step_cannot_be_saved_the_best_before_it_stays(monkeypatch):
     result = jobs.fit(metrics=lambda model, batch, step: (step.index - 3.0).abs(), **options)[1]
     assert result.best_step == 4 and list(jobs.checkpoints_in(Path("run"))) == [10, 2]
     assert "step 2 " in jobs.cli("export run best.safetensors --at best")
+
+
+def test_without_memory_for_a_copy_the_state_is_saved_as_it_lies(monkeypatch):
+    jobs.convolutional(out="roomy")
+    monkeypatch.setattr(saver.psutil, "virtual_memory", lambda: SimpleNamespace(available=100))
+    monkeypatch.setattr(saver, "_spare_like", None)
+    jobs.crashing(jobs.convolutional, at=8)
+    jobs.convolutional()
+    assert "training waits while it is saved" in jobs.log()
+    jobs.assert_identical("run", "roomy")

@@ -1,5 +1,6 @@
 """Reading SciTSR, PubTabNet, and the text boxes of images to predict from."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -8,11 +9,11 @@ import grids
 import jobs
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from onward import OnwardError
 from onward.readers.tree import Tree
-from onward.recipes.tables import adjacency, boxes, decoding, labels, pubtabnet, scitsr, scores, splitter
+from onward.recipes.tables import adjacency, boxes, decoding, labels, pubtabnet, scitsr, scores, splitter, store
 from onward.recipes.tables.config import Data, Images, Scoring
 from onward.recipes.tables.data import Survey
 from onward.recipes.tables.filling import filled
@@ -22,8 +23,8 @@ from onward.recipes.tables.table import Cell, Table, Text, Unusable
 
 
 def records(path):
-    store = Store(Path(path), "data.path", "auto")
-    return list(store.records(range(len(store.index))))
+    found = Store(Path(path), "data.path", "pubtabnet")
+    return [found.record(number) for number in range(found.count)]
 
 
 def survey(**data):
@@ -94,11 +95,11 @@ def test_boxes_in_other_cells_and_overlapping_cells_are_unusable():
 
 def test_rows_and_columns_that_no_image_shows_are_not_learnt():
     box = (0, 0, 1, 1)
-    tall = [Cell(0, 0, 1, 1), Cell(1, 0, 2, 1), Cell(0, 1, 2, 2), Cell(0, 2, 2, 3, "a", box)]
+    tall = [Cell(0, 0, 2, 1, " "), Cell(0, 1, 2, 2), Cell(0, 2, 2, 3, "a", box)]
     below = [Cell(2, 0, 3, 1, "b", box), Cell(2, 1, 3, 2), Cell(2, 2, 3, 3, "c", box), Cell(3, 0, 4, 3)]
     table = labels.as_seen(Table(tall + below, 2))
     assert [cell[:5] for cell in table.cells if cell.box] == [(0, 1, 1, 2, "a"), (1, 0, 2, 1, "b"), (1, 1, 2, 2, "c")]
-    assert (table.shape, table.header, len(table.cells)) == ((2, 2), 1, 4)
+    assert (table.shape, table.header, len(table.cells)) == ((2, 2), 1, 4) and table.cells[0].markup == " "
 
 
 def test_unusable_tables_are_counted_named_and_scored_and_damaged_ones_need_consent():  # pitfalls 10, 34
@@ -115,7 +116,9 @@ def test_unusable_tables_are_counted_named_and_scored_and_damaged_ones_need_cons
 
     Path("tables/val/14.png").write_bytes(Path("tables/val/14.png").read_bytes()[:90])
     edit_line(3, lambda html: html["cells"].pop())
-    with pytest.raises(OnwardError, match="(?s)2 of 16.*skip_bad.*labels.jsonl, line 4.*14.png is cut short"):
+    with Path("tables/labels.jsonl").open("a") as file:
+        file.write('{"filename": "00.png", "split": "other", "html": {}}\n{"filename": "01.pn')
+    with pytest.raises(OnwardError, match="(?s)4 of 18.*skip_bad.*jsonl, line 4.*14.png is cut.*'other'.*line 18"):
         survey()
     jobs.cli(f"train {grids.TINY} data.skip_bad=true steps=1 --out run")
     assert jobs.rows("run")[-1]["val/tables"] == 4 and jobs.rows("run")[-1]["val/recall"] <= 0.5
@@ -126,9 +129,29 @@ def test_labels_are_built_once_and_again_when_a_file_changes(monkeypatch):
     first = survey().train.digest
     with monkeypatch.context() as patch:
         patch.setattr(labels, "bands", None)
+        grids.write({f"runs/a/{name}": b"{}" for name in ("experiment.json", "metrics.jsonl", "pictures/1.png")})
         assert survey().train.digest == first
     edit_line(0, lambda html: html["cells"][0]["tokens"].append("!"))
     assert survey().train.digest != first
+
+
+def test_labels_are_built_in_parts_of_which_a_kill_loses_only_one(monkeypatch):
+    grids.write()
+    whole, bands, calls = records("tables"), labels.bands, itertools.count(1)
+    monkeypatch.setattr(store, "TABLES_IN_A_PART", 5)
+    monkeypatch.setattr(labels, "bands", lambda *arguments: 1 / (next(calls) - 12) and bands(*arguments))
+    with pytest.raises(ZeroDivisionError):
+        records("tables")
+    assert [record.truth for record in records("tables")] == [record.truth for record in whole]
+    assert next(calls) == 12 + 6 + 1
+
+
+@pytest.mark.parametrize(("factor", "message"), [(2, "span only"), (0.5, "lies outside")])
+def test_images_at_another_scale_than_their_boxes_are_refused(factor, message):
+    grids.write()
+    for path in Path("tables").glob("*/*.png"):
+        ImageOps.scale(Image.open(path), factor).save(path)
+    jobs.refused(f"train {grids.TINY}", f"(?s)no usable table.*00.png: .*{message}")
 
 
 def test_the_test_part_never_chooses_the_checkpoint_and_the_complicated_tables_are_scored_apart():
@@ -137,7 +160,10 @@ def test_the_test_part_never_chooses_the_checkpoint_and_the_complicated_tables_a
     jobs.cli(f"train {grids.TINY} steps=2 eval_every=1 --out run")
     first, last = jobs.rows("run")
     assert (first["val/tables"], last["test/tables"], last["test/comp/tables"]) == (2, 4, 2)
-    assert "test/f1" not in first and "18 tables to train on" in jobs.log()
+    assert "test/f1" not in first and "Tables to train on: 18" in jobs.log()
+    grids.write(folder="own")
+    other = Survey(Data(path="own"), Scoring(path="tables"))
+    assert {name: part.store.kind for name, part in other.scored.items()} == {"val": "PubTabNet", "test": "SciTSR"}
 
 
 @pytest.mark.parametrize("size", [(3000, 4000), (20, 30_000), (700, 1100)])
@@ -159,13 +185,14 @@ def test_what_is_no_data_set_is_refused():
     Path("tables").mkdir()
     jobs.refused(f"train {grids.TINY}", "tables has no tables.*PubTabNet.*SciTSR")
     grids.write({"labels.jsonl": b'{"text": "a"}\n'})
-    jobs.refused(f"train {grids.TINY}", "labels.jsonl, line 1 has no filename")
+    jobs.refused(f"train {grids.TINY} data.path=tables/labels.jsonl", "labels.jsonl, line 1 needs a filename")
 
 
 BOXES = {
     "a.json": '[{"text": "1 < 2", "box": [1, 2, 11.5, 9]}]',
     "a.JSON": '\ufeff{"words": [{"Text": "1 < 2", "bbox": [1, 2, 11.5, 9]}]}',
     "a.png.jsonl": '{"text": "1 < 2", "box": [1, 2, 11.5, 9]}\n\n',
+    "a.jsonl": '{"text": "1 < 2", "box": [[1, 2], [11.5, 2], [11.5, 9], [1, 9]]}',
     "a.csv": "Words\r\n\r\nText;X0;Y0;X1;Y1\r\n1 < 2;1;2;11,5;9\r\n",
     "a.tsv": "level\tleft\ttop\twidth\theight\tconf\ttext\n1\t0\t0\t20\t20\t-1\t\n5\t1\t2\t10.5\t7\t96\t1 < 2\n",
 }
@@ -180,8 +207,8 @@ def test_text_boxes_as_people_save_them(name):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('[{"text": "a", "box": [1, 2, 3]}]', "item 1: this is no text box"),
-        ('[{"text": "a", "box": [9, 9, 3, 3]}]', "item 1: this is no text box"),
+        ('[{"text": "a", "box": [1, 2, 3]}]', "item 1: .*1, 2, 3.* is no text box"),
+        ('[{"text": "a", "box": [9, 9, 3, 3]}]', "item 1: .* is no text box"),
         ('[{"text": "a", "box": [30, 2, 40, 9]}]', "outside the 20 × 20 image"),
         ('[{"text": "a", "box": [0.1, 0.2, 0.5, 0.9]}]', "fractions"),
         ('[\n{"text": "a"', "line 2: this is not JSON"),

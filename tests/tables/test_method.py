@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from onward import winograd
 from onward.config import Config
-from onward.recipes.tables import decoding, embedder, labels, splitter
+from onward.recipes.tables import decoding, embedder, labels, loss, splitter
 from onward.recipes.tables.filling import filled
 from onward.recipes.tables.frame import Frame
 from onward.recipes.tables.inputs import Training
 from onward.recipes.tables.merger import Guide, Merger
-from onward.recipes.tables.network import _without_unused_lines
+from onward.recipes.tables.prediction import _without_unused_lines
 from onward.recipes.tables.recurrences import AlternatingGRU, Pointing
 from onward.recipes.tables.table import Cell, Table, Text, Unusable
 
@@ -71,12 +71,26 @@ def test_lines_at_inference(given, expected):
     assert splitter.lines_of(profile).tolist() == expected["lines"]
 
 
+def test_margins_are_always_lines_and_no_band_is_thinner_than_the_narrowest():
+    profile = np.zeros(40, np.float32)
+    profile[[10, 25, 27]] = 0.9, 0.6, 0.8
+    assert splitter.closed_lines(profile).tolist() == [0, 10, 25, 27, 39]
+    assert splitter.closed_lines(profile, 2).tolist() == [0, 10, 27, 39]
+
+
+def test_a_local_merger_learns_the_two_positions_that_end_a_cell_and_far_ones_are_not_heeded():
+    cell = torch.tensor([[0, 0, 0, 0], [0, 1, 1, 0], [0, 1, 1, 0], [0, 0, 0, 0]]).bool()
+    assert (loss._with_next(cell) & ~cell).nonzero().tolist() == [[1, 3], [3, 1]]
+    probabilities = np.array([[0.6, 0.6, 0.1, 1], [0.1, 1, 1, 1], [1, 1, 1, 1]])
+    assert [cell[:4] for cell, _ in decoding.candidates(probabilities, probabilities > 0, True)] == [(0, 0, 1, 2)]
+
+
 @jobs.reference("tables", "splitter_training")
 def test_the_splitter_in_training(given, expected):
     logits, edges = torch.tensor(given["logits"]), [np.ravel(own) for own in given["bg"]]
     frame = Frame([logits.shape[1:]] * 2, logits.shape[1:], CPU)
-    loss = splitter.loss(logits, torch.tensor(np.stack([labels.separators(own, 12) for own in edges])), frame, 0, 1)
-    assert loss.total / loss.count == pytest.approx(expected["loss"], abs=1e-5)
+    term = splitter.loss(logits, torch.tensor(np.stack([labels.separators(own, 12) for own in edges])), frame, 0, 1)
+    assert term.total / term.count == pytest.approx(expected["loss"], abs=1e-5)
     found = map(labels.lines_to_train_on, splitter.profile(logits, frame, 0).numpy(), edges)
     assert [[own.tolist() for own in kind] for kind in zip(*found, strict=True)] == list(expected.values())[1:]
 
@@ -209,7 +223,7 @@ def test_padding_changes_no_tables_loss_or_gradient(settings):
     assert len({page.table.shape for _, page in samples}) > 1
 
     def sums(pixels, pages):
-        terms = model(pixels, pages, recipe.loss)
+        terms = loss.terms(model, pixels, pages, recipe.loss)
         total = sum(term.total for term in terms.values())
         gradients = torch.autograd.grad(total, list(model.parameters()), allow_unused=True, materialize_grads=True)
         return torch.tensor([(t.total.item(), t.count) for t in terms.values()]), torch.cat(

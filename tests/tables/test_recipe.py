@@ -23,7 +23,8 @@ def data(scratch):
 
 def test_it_learns_and_a_run_alone_predicts_files_in_which_text_stays_text():  # pitfall 36
     grids.write(grids.files(train=40, val=8))
-    wider = "backbone.widths=8,12 backbone.pyramid=8 splitter.width=12 embedder.width=24 merger.width=16 images.shrink=0 lr=8e-3"
+    wider = "backbone.widths=8,12 backbone.pyramid=8 splitter.width=12 embedder.width=24 merger.width=16"
+    wider += " images.shrink=0 lr=8e-3"
     jobs.cli(f"train {TINY} {wider} steps=200 eval_every=200 save_every=200 log_every=200 --out run")
     scores = json.loads(jobs.cli("eval run"))
     assert scores["val/f1"] == jobs.rows("run")[-1]["val/f1"] > 0.95 and scores["val/spans/teds"] > 0.95
@@ -67,6 +68,7 @@ def test_it_resumes_exactly_also_from_a_zip(settings):
         jobs.refused("predict run tables/val --out out", "has no text boxes beside it")
     grids.write(grids.files(train=11), "others")
     jobs.refused("eval run data.path=others", "other tables than the run was trained on")
+    Path(archive).unlink()
     assert json.loads(jobs.cli("eval run eval.path=others"))["val/tables"] == 4
 
 

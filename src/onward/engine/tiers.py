@@ -11,6 +11,8 @@ from onward.data.feed import Feed, Piece
 from onward.engine.capture import COMPILER_FAILED
 from onward.run.journal import Journal
 
+MOST_SHAPES = 64  # each keeps a program, and on a GPU a graph
+
 
 class Tiers:
     def __init__(self, eager: str | None, journal: Journal) -> None:
@@ -51,7 +53,9 @@ class Tiers:
             self.layouts.append(digest)
         if digest in self.layouts:
             return shape
-        self.journal.once("A batch that differs in shape from the first runs eagerly.")
+        self.journal.once(
+            f"A batch that differs in shape from the first{f' {self.room}' * bool(self.room)} runs eagerly."
+        )
         return None
 
     def state_dict(self) -> dict[str, Any]:
@@ -65,7 +69,7 @@ class Tiers:
 
 def _room(feed: Feed) -> int:
     """The pieces of a batch may differ by one sample."""
-    return feed.first.shape_count * min(2, feed.count) if feed.first.shape_count > 1 else 0
+    return min(MOST_SHAPES, feed.first.shape_count * min(2, feed.count)) if feed.first.shape_count > 1 else 0
 
 
 def _digests(pieces: Sequence[Piece]) -> list[str]:

@@ -177,7 +177,7 @@ class Timeline:
         if self.settings.sync_every and fewest < self.place.size:
             raise OnwardError(
                 f"sync_every needs samples for each of the {self.place.size} processes in every step. "
-                "Raise batch_size, give any DataLoader drop_last=True, and make any Buckets wider."
+                "Raise batch_size, and give any DataLoader drop_last=True. With Buckets, leave sync_every out."
             )
         for driver in (
             driver for driver in drivers if isinstance(driver.schedule, OneCycleLR) and not driver.per_epoch

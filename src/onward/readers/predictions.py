@@ -48,7 +48,8 @@ def for_each_image(
         else:
             yield 1
     if problems:
-        count = f"{len(problems):,} of {len(files):,} files could not be read. The others' predictions are written."
+        count = f"{len(problems):,} of {len(files):,} files could not be read."
+        count += " The others' predictions are written." * (len(problems) < len(files))
         raise OnwardError("\n".join([*problems[:10], count]))
 
 

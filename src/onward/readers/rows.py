@@ -41,9 +41,9 @@ def lines(path: Path, content: bytes | IO[bytes] | None = None) -> Iterator[str]
         raise OnwardError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def json_lines(text: Iterable[str], origin: object) -> Iterator[tuple[int, dict[str, Any]]]:
+def json_lines(text: Iterable[str], origin: object, first: int = 1) -> Iterator[tuple[int, dict[str, Any]]]:
     """The object on each line that is not blank, with its keys as `key` makes them."""
-    for number, line in enumerate(text, 1):
+    for number, line in enumerate(text, first):
         if line.strip():
             try:
                 value = json.loads(line, strict=False)
@@ -184,5 +184,5 @@ def whole_number(text: str) -> int | None:
 
 def as_cell(text: str) -> str:
     """Text that a spreadsheet will not run as a formula."""
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[+-]?\d+(\.\d+)?", text)
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[+-](\d+(\.\d+)?%?)?", text)
     return f"'{text}" if is_formula else text

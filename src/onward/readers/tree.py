@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onward.errors import OnwardError
 from onward.readers import archives, rows
+from onward.run.directory import MARKER
 
 MAX_FILE_BYTES = 2**30
 
@@ -55,6 +56,11 @@ class Tree:
     def names(self) -> list[str]:
         return sorted(self._members if self.packed else walk(self.path))
 
+    def outside_runs(self) -> list[str]:
+        """The names, but for the files of any run that was started among the data."""
+        runs = tuple(name.removesuffix(MARKER) for name in self.names if name.endswith(f"/{MARKER}"))
+        return [name for name in self.names if not name.startswith(runs)]
+
     @property
     def _archive(self) -> archives.Zip | archives.Tar:
         return archives.opened(self.path)
@@ -84,7 +90,7 @@ class Tree:
 
     def read(self, name: str) -> bytes:
         if (size := self.size(name)) is None:
-            raise OnwardError(f"{self.place(name)} does not exist. Restore it, or take it off the list.")
+            raise OnwardError(f"{self.place(name)} does not exist. Restore it, or take its entry out of the data.")
         if size > MAX_FILE_BYTES:
             raise OnwardError(f"{self.place(name)} is over 1 GiB, too large for one sample. Shrink or remove it.")
         with self._reading(name):

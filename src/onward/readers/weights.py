@@ -20,6 +20,8 @@ _DEEPEST = 3  # as in models, generator, its keys
 
 
 def _load(path: Path) -> Any:
+    if not path.is_file():
+        raise OnwardError(f"{path} is not a file. Check the path to the weights.")
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)

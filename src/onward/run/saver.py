@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
@@ -32,20 +33,27 @@ class Saver:
         self.thread = ThreadPoolExecutor(1, "onward-save")
         self.writing: Future[None] | None = None
         self.saved: int | None = None
+        self.has_room: bool | None = None  # for a second copy of the state, without which training waits for the disk
 
     def prepare(self, parts: Mapping[str, Any]) -> None:
         """Get the spare memory in the background, so that the first save is as quick as later ones."""
-        wanted: list[tuple[str, str, Tensor]] = []
-        for part, state in parts.items():
-            pack(state, lambda key, tensor, part=part: wanted.append((part, key, _local(tensor))))  # type: ignore[misc]
+        wanted = _tensors(parts)
 
         def touch() -> None:
             for part, key, tensor in wanted:
                 self.staged.setdefault(part, {})[key] = spare = _spare_like(tensor)
                 spare.view(-1).view(torch.uint8).numpy()[:: mmap.PAGESIZE] = 0
 
-        if not self.staged and not self.writing:
+        if not self.staged and not self.writing and self._fits(parts):
             self.writing = self.thread.submit(touch)
+
+    def _fits(self, parts: Mapping[str, Any]) -> bool:
+        if self.has_room is None:
+            size = sum(tensor.nbytes for *_, tensor in _tensors(parts) if tensor.is_cpu)
+            self.has_room = size < psutil.virtual_memory().available / 2
+            if not self.has_room:
+                self.journal.info("Memory is too short for a copy of the state, so training waits while it is saved.")
+        return self.has_room
 
     def save(self, step: int, meta: Mapping[str, Any], parts: Mapping[str, Any]) -> None:
         self.wait()
@@ -55,10 +63,13 @@ class Saver:
             about["metrics_bytes"] = self.metrics.flush() if self.metrics else 0
         except OSError as error:
             problem = str(error)
-        staged = {name: self._stage(name, state) for name, state in parts.items()}
+        copies = self._fits(parts)
+        staged = {name: self._stage(name, state) if copies else _as_it_is(state) for name, state in parts.items()}
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self.writing = self.thread.submit(self._write, step, json.dumps({**about, **meta}, indent=1), staged, problem)
+        if not copies:
+            self.wait()
 
     def wait(self) -> None:
         writing, self.writing = self.writing, None
@@ -128,6 +139,25 @@ class Saver:
                     sound += 1
             elif step not in kept:
                 shutil.rmtree(checkpoint.path.rename(trash))  # renamed first, so that none is ever half deleted
+
+
+def _tensors(parts: Mapping[str, Any]) -> list[tuple[str, str, Tensor]]:
+    found: list[tuple[str, str, Tensor]] = []
+    for part, state in parts.items():
+        pack(state, lambda key, tensor, part=part: found.append((part, key, _local(tensor))))  # type: ignore[misc]
+    return found
+
+
+def _as_it_is(state: Any) -> Part:
+    tensors, storages = {}, set()
+
+    def store(key: str, tensor: Any) -> None:
+        tensor = _local(tensor).detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[key] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared memory
+        storages.add(storage)
+
+    return Part(pack(state, store), tensors)
 
 
 def _local(tensor: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import reprlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from PIL import Image
 from onward import OnwardError
 from onward.readers import rows
 from onward.readers.tree import Tree
-from onward.recipes.tables.record import as_box
+from onward.recipes.tables.record import as_box, require_on_image
 from onward.recipes.tables.scitsr import read_chunks
-from onward.recipes.tables.table import Box, Text, as_markup
+from onward.recipes.tables.table import Box, Text, Unusable, as_markup
 
 MAX_TEXTS = 100_000
 SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".chunk")
@@ -24,7 +25,7 @@ _REMEDY = "Give each a text and, in pixels, a box [left, top, right, bottom] or 
 
 
 def beside(tree: Tree, name: str, image: Image.Image) -> list[Text] | None:
-    """From the file that has the image's name and another ending, if there is one."""
+    """From the file that has the image's name and another ending. None if there is no such file, or no box."""
     stem = posixpath.splitext(name)[0]
     names = [own + case(suffix) for own in (stem, name) for suffix in SUFFIXES for case in (str.lower, str.upper)]
     folder, _, base = stem.rpartition("/")
@@ -42,15 +43,13 @@ def beside(tree: Tree, name: str, image: Image.Image) -> list[Text] | None:
     )
     if len(texts) > MAX_TEXTS:
         raise OnwardError(f"{place} has over {MAX_TEXTS:,} text boxes. Give those of one table.")
-    for (left, top, right, bottom), _ in texts:
-        if right <= 0 or bottom <= 0 or left >= image.width or top >= image.height:
-            raise OnwardError(
-                f"{place}: the box at ({left:g}, {top:g}) lies outside the {image.width} × {image.height} image. Give "
-                "the table's own boxes, in its pixels from the top left corner."
-            )
-    if texts and max(max(text.box) for text in texts) <= 1:
-        raise OnwardError(f"{place}: the boxes seem to be fractions of the image. Give them in pixels.")
-    return texts
+    try:
+        require_on_image(texts, image)
+    except Unusable as error:
+        raise OnwardError(
+            f"{place}: {error}. Give this table's boxes, in its pixels from the top left corner."
+        ) from None
+    return texts or None
 
 
 def _texts(content: bytes, path: Path) -> Iterator[Text]:
@@ -60,6 +59,8 @@ def _texts(content: bytes, path: Path) -> Iterator[Text]:
         if len(lists) != 1 or not isinstance(lists[0], list) or not all(isinstance(row, dict) for row in lists[0]):
             raise OnwardError(f"{path} is not one list of text boxes. {_REMEDY}")
         found = [(f"item {n}", {rows.key(name): v for name, v in row.items()}) for n, row in enumerate(lists[0], 1)]
+    elif path.suffix.lower() == ".jsonl":
+        found = [(f"line {number}", row) for number, row in rows.json_lines(rows.lines(path, content), path)]
     else:
         table = rows.Table(path, ["text"], content)
         if table.first_line and not table.column(["text"]):
@@ -71,7 +72,7 @@ def _texts(content: bytes, path: Path) -> Iterator[Text]:
             if text:  # Tesseract also lists its pages, blocks and lines, without text
                 yield Text(_box(row), as_markup(text))
         except (TypeError, ValueError, LookupError):
-            raise OnwardError(f"{path}, {place}: this is no text box. {_REMEDY}") from None
+            raise OnwardError(f"{path}, {place}: {reprlib.repr(row)} is no text box. {_REMEDY}") from None
 
 
 def _box(row: Mapping[str, Any]) -> Box:
@@ -79,6 +80,9 @@ def _box(row: Mapping[str, Any]) -> Box:
         return float(value.replace(",", ".") if isinstance(value, str) else value)
 
     if box := row.get("box") or row.get("bbox"):
+        if isinstance(box, list) and isinstance(box[0], list):  # its corners
+            xs, ys = zip(*(map(number, corner) for corner in box), strict=True)
+            return as_box(min(xs), min(ys), max(xs), max(ys))
         left, top, right, bottom = map(number, box.strip("[]() ").split(",") if isinstance(box, str) else box)
         if right < left or bottom < top:  # most likely a width and a height
             raise ValueError

@@ -9,7 +9,7 @@ from onward import Listed, Section
 
 class Data(Section):
     path: str | None = Field(default=None, description="A folder or archive in PubTabNet's or SciTSR's format.")
-    format: Literal["auto", "pubtabnet", "scitsr"] = Field(default="auto", description="Which to read, if it has both.")
+    format: Literal["pubtabnet", "scitsr"] = Field(default="pubtabnet", description="Which to read, if it has both.")
     holdout: NonNegativeInt | None = Field(
         default=None, description="Training tables to validate on. Left out, a tenth if the data has no validation."
     )
@@ -21,7 +21,7 @@ class Images(Section):
     pixels: int = Field(
         default=800_000, ge=40_000, description="The most in a batch, padding included. A larger table is scaled down."
     )
-    bucket: Annotated[Listed[Annotated[int, Field(ge=1, le=128)]], Field(min_length=2, max_length=2)] = Field(
+    bucket: Annotated[Listed[Annotated[int, Field(ge=1, le=128)]], Field(min_length=1, max_length=2)] = Field(
         default=(50, 50), description="The range of heights and of widths in a batch."
     )
     bucket_positions: PositiveInt | None = Field(default=50, description="The range of grid positions in a batch.")
@@ -29,6 +29,10 @@ class Images(Section):
     contrast: float = Field(
         default=0, ge=0, le=1, description="Training raises grey values to up to e to ± this power."
     )
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        return self.bucket[0], self.bucket[-1]
 
 
 class Backbone(Section):
@@ -98,7 +102,7 @@ class Loss(Section):
 
 
 class Scoring(Section):
-    path: str | None = Field(default=None, description="Other tables to score: their val or test part, or else all.")
+    path: str | None = Field(default=None, description="Other tables to score: their val and test parts, or else all.")
     beam: PositiveInt = Field(default=6, le=64, description="How many ways to merge the grid are followed at once.")
     blanks: bool = Field(default=True, description="Neighbours must also agree in the blank positions between them.")
     overlays: NonNegativeInt = Field(default=4, le=32, description="How many tables each validation draws.")

@@ -26,34 +26,43 @@ class Part:
         return len(self.numbers)
 
 
-class Survey:
-    """`scored` has the parts by their name in the log. `notes` tells the log what was found."""
+def _parts(store: Store) -> dict[str, Part]:
+    return {name: part for name in ("val", "test") if len(part := Part(store, store.index["split"] == name))}
 
-    def __init__(self, data: Data, scoring: Scoring) -> None:
-        if not data.path:
-            raise OnwardError("Give data.path: a folder or archive with tables in PubTabNet's or SciTSR's format.")
+
+class Survey:
+    """`scored` has the parts by their name in the log. `notes` tells the log what was found.
+
+    To score a trained model on `eval.path`, the training data is not needed, and `train` is None.
+    """
+
+    def __init__(self, data: Data, scoring: Scoring, is_trained: bool = False) -> None:
         self.data, self.notes = data, list[str]()
-        store = self._open(data.path, "data.path")
-        train, val, test = (store.index["split"] == split for split in ("train", "val", "test"))
-        if data.holdout is not None or not (val.any() or scoring.path):
-            val = self._held_out(store, train)
-        self.train = Part(store, train & ~val & (store.index["state"] == USABLE))
-        if not len(self.train):
-            problems = [note for note in self.notes if note.startswith(" ")]
-            raise OnwardError(
-                "\n".join([f"{data.path} has no usable table outside val and test. Add some.", *problems])
-            )
-        parts = {"val": Part(store, val), "test": Part(store, test)}
+        self.train: Part | None = None
+        parts = {}
         if scoring.path:
             other = self._open(scoring.path, "eval.path")
-            splits = other.index["split"]
-            parts = {"val": Part(other, splits == next(split for split in ("val", "test", "train") if split in splits))}
-        self.scored = {name: part for name, part in parts.items() if len(part)} or {"train": Part(store, train)}
-        counts = ", ".join(f"{len(part):,} as {name}" for name, part in self.scored.items())
-        self.notes.append(f"{len(self.train):,} tables to train on; to score, {counts}.")
-        for name, part in parts.items():
-            if twice := np.isin(part.index["image"], self.train.index["image"]).sum():
-                self.notes.append(f"{twice:,} of the images in {name} also occur in training.")
+            parts = _parts(other) or {"val": Part(other, other.index["split"] == "train")}
+        if not (is_trained and parts):
+            if not data.path:
+                raise OnwardError("Give data.path: a folder or archive with tables in PubTabNet's or SciTSR's format.")
+            store = self._open(data.path, "data.path")
+            train, own = store.index["split"] == "train", _parts(store)
+            if data.holdout is not None or "val" not in own | parts:
+                held = self._held_out(store, train)
+                train, own = train & ~held, own | {"val": Part(store, held)}
+            self.train = Part(store, train & (store.index["state"] == USABLE))
+            if not len(self.train):
+                problem = f"{data.path} has no usable table outside val and test. Add some, or mend these."
+                raise OnwardError("\n".join([problem, *(note for note in self.notes if note.startswith(" "))]))
+            self.notes.append(f"Tables to train on: {len(self.train):,}.")
+            parts = {name: part for name, part in (own | parts).items() if len(part)}
+            for name, part in parts.items():
+                if twice := np.isin(part.index["image"], self.train.index["image"]).sum():
+                    self.notes.append(f"{twice:,} of the images in {name} also occur in training.")
+            parts = parts or {"train": Part(store, train)}
+        self.scored = dict(sorted(parts.items(), reverse=True))
+        self.notes.append(f"To score: {', '.join(f'{len(part):,} as {name}' for name, part in self.scored.items())}.")
 
     def _open(self, path: str, setting: str) -> Store:
         store = Store(Path(path).expanduser(), setting, self.data.format)
@@ -61,12 +70,12 @@ class Survey:
         self.notes.append(f"{path}: {total:,} tables in {store.kind}'s format.")
         for state, fate in (
             (DAMAGED, "have a missing or damaged file"),
-            (UNUSABLE, "have labels that cannot be trained on"),
+            (UNUSABLE, "have labels that cannot be trained on, and may score low for that reason"),
         ):
             if not len(numbers := np.flatnonzero(states == state)):
                 continue
-            named = [f"  {record.problem}" for record in store.records(numbers[:_MOST_NAMED])]
-            named += [f"  {store.folder / 'problems.txt'} names them all."] * (len(numbers) > _MOST_NAMED)
+            named = [f"  {store.record(number).problem}" for number in numbers[:_MOST_NAMED]]
+            named += [f"  {store.list_problems()} names them all."] if len(numbers) > _MOST_NAMED else []
             count = f"{len(numbers):,} of {total:,} tables {fate}."
             if state == DAMAGED and (not self.data.skip_bad or len(numbers) == total):
                 remedy = " data.skip_bad=true leaves them out of training, and scores them 0." * (len(numbers) < total)

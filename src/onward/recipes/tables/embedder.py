@@ -6,11 +6,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onward.recipes.tables.frame import Frame
 from onward.recipes.tables.table import Lines
 
 BINS = 3
+
+# Not cuDNN's, which makes a plan for each shape, as grids have any.
+_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Grids:
@@ -38,8 +42,9 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, present: Tensor) -> Tensor:
         parts = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in self.project(x).split(self.widths, 2))
-        queries, keys, values = parts
-        mixed = F.scaled_dot_product_attention(queries, keys, values, present[:, None, None], scale=x.shape[2] ** -0.5)
+        (queries, keys, values), mask = parts, present[:, None, None]
+        with sdpa_kernel(_ANY_SHAPE):
+            mixed = F.scaled_dot_product_attention(queries, keys, values, mask, scale=x.shape[2] ** -0.5)
         return x + mixed.transpose(1, 2).flatten(2)
 
 

@@ -44,7 +44,7 @@ class Sizing:
 
     def scaled(self, sizes: Any) -> NDArray[np.int64]:
         """Sizes [..., 2] at which a table fits the budget in any bucket."""
-        sizes, slack = np.asarray(sizes, np.float64), np.array(self.settings.bucket) + self.multiple
+        sizes, slack = np.asarray(sizes, np.float64), np.array(self.settings.steps) + self.multiple
         # The factor f at which (f × height + slack) × (f × width + slack) is the budget
         a, b, c = sizes.prod(-1), sizes @ slack[::-1], slack.prod() - self.settings.pixels
         fitting = np.minimum((np.sqrt(b * b - 4 * a * c) - b) / (2 * a), MAX_SIDE / sizes.max(-1))
@@ -75,8 +75,7 @@ class _Tables(Dataset[Any]):
         return len(self.part)
 
     def record(self, index: int) -> Record:
-        (record,) = self.part.store.records([self.part.numbers[index]])
-        return record
+        return self.part.store.record(self.part.numbers[index])
 
 
 class Training(_Tables):
@@ -89,7 +88,7 @@ class Training(_Tables):
         self.sizes = np.maximum(sizing.scaled(part.index["size"]), self.least)
         positions = grids.prod(1)
         kinds = (positions - positions.min()) // settings.bucket_positions if settings.bucket_positions else None
-        self.buckets = Buckets(sizing.rounded(self.sizes), settings.bucket, settings.pixels, kinds=kinds)
+        self.buckets = Buckets(sizing.rounded(self.sizes), settings.steps, settings.pixels, kinds=kinds)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Page]:
         record, settings = self.record(index), self.sizing.settings

@@ -21,13 +21,14 @@ def as_seen(table: Table) -> Table:
     if sum((cell.bottom - cell.top) * (cell.right - cell.left) for cell in table.cells) > np.prod(table.shape):
         raise Unusable("two of its cells overlap")
     cells = [cell for cell in table.cells if cell.box]
-    down, across = (_visible([(c[axis], c[axis + 2]) for c in cells], table.shape[axis]) for axis in (0, 1))
+    down = _visible([(cell.top, cell.bottom) for cell in cells], table.shape[0])
+    across = _visible([(cell.left, cell.right) for cell in cells], table.shape[1])
     if (down[-1], across[-1]) == table.shape:
         return table
     if not cells:
         raise Unusable("none of its cells has a text box")
-    cells = [Cell(down[c.top], across[c.left], down[c.bottom], across[c.right], c.markup, c.box) for c in cells]
-    return completed(cells, down[table.header])
+    moved = [Cell(down[c.top], across[c.left], down[c.bottom], across[c.right], c.markup, c.box) for c in table.cells]
+    return completed([cell for cell in moved if cell.top < cell.bottom and cell.left < cell.right], down[table.header])
 
 
 def _visible(spans: Sequence[tuple[int, int]], count: int) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw
 
-from onward.recipes.tables.network import Prediction
+from onward.recipes.tables.prediction import Prediction
 
 _LINE, _HEADER, _SPANNING = (220, 30, 30, 255), (30, 110, 255, 50), (255, 170, 0, 70)
 

@@ -16,7 +16,7 @@ from onward.readers.predictions import blamed_on_the_input, for_each_image, imag
 from onward.readers.rows import as_cell
 from onward.readers.tree import Tree
 from onward.recipes.tables import boxes, overlay
-from onward.recipes.tables.network import Prediction
+from onward.recipes.tables.prediction import Prediction
 from onward.recipes.tables.table import Table, Text, plain
 
 OVERLAY = ".table.png"
@@ -55,11 +55,11 @@ def write(
             overlay.painted(image, prediction).save(path, "PNG", compress_level=1)
 
     files = image_files(inputs, lambda names: [name for name in names if not name.endswith(OVERLAY)])
-    yield from for_each_image(files, one)
-    if bare:
-        print(
-            f"{len(bare):,} images, such as {bare[0]}, came without text boxes: their cells are empty.", file=sys.stderr
-        )
+    try:
+        yield from for_each_image(files, one)
+    finally:
+        if bare:
+            print(f"Images without text boxes, whose cells are empty: {len(bare):,}, as {bare[0]}.", file=sys.stderr)
 
 
 def _as_rows(table: Table) -> list[list[str]]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
@@ -11,33 +11,45 @@ from onward import OnwardError
 from onward.readers import images
 from onward.readers.rows import json_lines
 from onward.readers.tree import Tree
-from onward.recipes.tables.record import Entry, Truth, as_box, split_of
+from onward.recipes.tables.record import Entries, Entry, Truth, as_box, split_of
 from onward.recipes.tables.table import Cell, Text, as_markup, completed, require_size
 
 _INLINE = re.compile(r"</?(b|i|u|sup|sub|em|strong|underline|overline|strike)>")
 
 
 def lists_in(tree: Tree) -> list[str]:
-    return [name for name in tree.names if name.lower().endswith(".jsonl")]
+    """Other files of JSON lines, such as text boxes or a run's metrics, are told apart by their first."""
+
+    def is_list(name: str) -> bool:
+        first = next(filter(str.strip, tree.lines(name)), "").lower()
+        return '"filename"' in first or '"html"' in first
+
+    return [name for name in tree.names if name.lower().endswith(".jsonl") and is_list(name)]
 
 
-def entries(tree: Tree, lists: Sequence[str]) -> Iterator[Entry]:
+def entries(tree: Tree, lists: Sequence[str]) -> Entries:
     by_name = defaultdict(list)
     for name in filter(images.is_image, tree.names):
         by_name[name.rpartition("/")[2].casefold()].append(name)
+
+    def entry(name: str, number: int, line: str) -> Entry:
+        ((_, row),), place = json_lines([line], tree.place(name), number), f"{tree.place(name)}, line {number}"
+        if not isinstance(row.get("filename"), str) or "html" not in row:
+            raise OnwardError(f"{place} needs a filename and html. Mend or remove the line.")
+        file, split, folder = (
+            row["filename"].replace("\\", "/"),
+            str(row.get("split") or ""),
+            PurePosixPath(name).parent,
+        )
+        if split and not split_of(split):
+            raise OnwardError(f"{place}: split is {split[:40]!r}. Make it train, val or test.")
+        usual, namesakes = [str(folder / split / file), str(folder / file)], by_name[file.rpartition("/")[2].casefold()]
+        image = next((own for own in usual if own in namesakes), namesakes[0] if len(namesakes) == 1 else usual[0])
+        part = split_of(split or f"{name}/{image.rpartition('/')[0]}") or "train"
+        return Entry(image, part, partial(read, row["html"], place))
+
     for name in lists:
-        folder = PurePosixPath(name).parent
-        for number, row in json_lines(tree.lines(name), tree.place(name)):
-            place = f"{tree.place(name)}, line {number}"
-            if not isinstance(row.get("filename"), str) or "html" not in row:
-                raise OnwardError(f"{place} has no filename and html, so it is not PubTabNet's. Move the file away.")
-            file, split = row["filename"].replace("\\", "/"), str(row.get("split") or "")
-            usual = [str(folder / split / file), str(folder / file)]
-            namesakes = by_name[file.rpartition("/")[2].casefold()]
-            image = next((own for own in usual if own in namesakes), namesakes[0] if len(namesakes) == 1 else usual[0])
-            yield Entry(
-                image, split_of(split or f"{name}/{image.rpartition('/')[0]}"), partial(read, row["html"], place)
-            )
+        yield from (partial(entry, name, n, line) for n, line in enumerate(tree.lines(name), 1) if line.strip())
 
 
 def read(html: Any, place: str, _image: object = None) -> Truth:

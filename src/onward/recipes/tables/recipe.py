@@ -17,7 +17,7 @@ import onward
 from onward import Eval, Mean, Phase, Picture, Stage, Step, Stream
 from onward.muon import Muon
 from onward.readers.hub import describe_encoder
-from onward.recipes.tables import inputs, overlay, predict, scores
+from onward.recipes.tables import inputs, loss, overlay, predict, prediction, scores
 from onward.recipes.tables.config import (
     Backbone,
     Data,
@@ -32,7 +32,8 @@ from onward.recipes.tables.config import (
 )
 from onward.recipes.tables.data import Survey
 from onward.recipes.tables.inputs import Page
-from onward.recipes.tables.network import Network, Prediction
+from onward.recipes.tables.network import Network
+from onward.recipes.tables.prediction import Prediction
 from onward.recipes.tables.reader import Reader
 from onward.recipes.tables.store import Store
 from onward.recipes.tables.table import Text
@@ -43,7 +44,7 @@ Batch = tuple[Tensor, list[Page]]
 
 class Tables(onward.Recipe):
     batch_size: PositiveInt = Field(default=8, description="The most tables in a step; images.pixels may allow fewer.")
-    compile: Literal["auto"] | bool = Field(default=False, description="The grid depends on the splitter, so never.")
+    compile: Literal["auto"] | bool = Field(default=False, description="Never, as the grid depends on the splitter.")
     lr: PositiveFloat = Field(default=1e-4, description="The first learning rate.")
     lr_last: float = Field(default=0.01, ge=0, le=1, description="The share of it to which a cosine falls.")
     lr_warmup: NonNegativeInt = Field(default=0, description="Steps over which it first rises.")
@@ -62,17 +63,21 @@ class Tables(onward.Recipe):
     def _parts_fit(self) -> Self:
         if self.embedder.width % self.embedder.heads or self.backbone.pyramid % self.embedder.heads:
             raise ValueError("embedder.width and backbone.pyramid must be multiples of embedder.heads.")
+        if self.compile is True:
+            raise ValueError(
+                "Each step's grid depends on what the splitter finds, so none compiles. Leave out compile."
+            )
         if self.optimizer.kind == "muon" and self.shard:
             raise ValueError("Muon needs whole matrices. With shard=true, set optimizer.kind=adamw.")
         if (self.embedder.level or 0) > len(self.backbone.widths):
             raise ValueError(f"embedder.level is beyond the backbone's {len(self.backbone.widths)} stages. Lower it.")
-        if math.prod(step + self.backbone.multiple for step in self.images.bucket) > self.images.pixels / 4:
+        if math.prod(step + self.backbone.multiple for step in self.images.steps) > self.images.pixels / 4:
             raise ValueError("images.pixels leaves no room beside the padding. Raise it, or lower images.bucket.")
         return self
 
     @cached_property
     def survey(self) -> Survey:
-        return Survey(self.data, self.eval)
+        return Survey(self.data, self.eval, self.is_trained)
 
     @property
     def sizing(self) -> inputs.Sizing:
@@ -80,7 +85,7 @@ class Tables(onward.Recipe):
 
     def find_facts(self) -> dict[str, Any]:
         facts = {"text": describe_encoder("text.name", self.text.name, "tables")} if self.text.name else {}
-        return facts | {"tables": self.survey.train.digest}
+        return facts | {"tables": self.survey.train and self.survey.train.digest}
 
     def state(self) -> State:
         description, size = self.found_facts.get("text"), self.embedder
@@ -93,7 +98,7 @@ class Tables(onward.Recipe):
 
     def stages(self, state: State) -> Stage:
         survey, evals = self.survey, []
-        if survey.train.digest != self.found_facts["tables"] and not self.eval.path:
+        if survey.train and survey.train.digest != self.found_facts["tables"]:
             raise onward.OnwardError(
                 "data.path holds other tables than the run was trained on. To score them, give them as eval.path."
             )
@@ -105,15 +110,18 @@ class Tables(onward.Recipe):
                 shown = Stream(Subset(scored, [number * len(part) // count for number in range(count)]), 1)
                 show = partial(self.show, part.store)
                 evals.append(Eval(show, shown, reduce=self.draw, every=when.get("every"), name="overlays"))
-        training = inputs.Training(survey.train, self.sizing, self.splitter.narrowest)
-        smaller = (training.sizes < (survey.train.index["size"] * self.images.scale).astype(int)).any(1).sum()
-        note = f"{len(training.buckets.largest):,} buckets. {smaller:,} tables are scaled down to fit images.pixels."
+        data, notes = evals[0].data, survey.notes  # a stage needs a stream, also where it will take no step
+        if survey.train:
+            training = inputs.Training(survey.train, self.sizing, self.splitter.narrowest)
+            smaller = (training.sizes < (survey.train.index["size"] * self.images.scale).astype(int)).any(1).sum()
+            data = Stream(training, buckets=training.buckets)
+            notes = [*notes, f"Buckets: {len(training.buckets.largest):,}. Scaled down to images.pixels: {smaller:,}."]
         return Stage(
             state=state,
-            data=Stream(training, buckets=training.buckets),
+            data=data,
             phases=[Phase(self.terms, self.optimizer_for(state["model"]), schedule=self.rate)],
             evals=evals,
-            notes=[*survey.notes, note],
+            notes=notes,
         )
 
     def optimizer_for(self, model: Network) -> torch.optim.Optimizer:
@@ -133,11 +141,13 @@ class Tables(onward.Recipe):
         return min(1, (step.index + 1) / (self.lr_warmup or 1)) * cosine
 
     def terms(self, state: State, batch: Batch) -> dict[str, Mean]:
-        return state["model"](*batch, self.loss)
+        return loss.terms(state["model"], *batch, self.loss)
 
     def compare(self, state: State, batch: Batch) -> dict[str, Any]:
         (pixels,), (page,) = batch
-        predicted = state["model"].predict(pixels, page, self.eval.beam).table if page.record.truth else None
+        predicted = (
+            prediction.predict(state["model"], pixels, page, self.eval.beam).table if page.record.truth else None
+        )
         return {"rows": [scores.row_of(page.record, predicted, self.eval.blanks)]}
 
     def summarise(self, compared: dict[str, Any]) -> dict[str, float]:
@@ -146,7 +156,7 @@ class Tables(onward.Recipe):
     def show(self, store: Store, state: State, batch: Batch) -> dict[str, Any]:
         (pixels,), (page,) = batch
         image = store.image(page.record.image) if page.record.truth else Image.new("RGB", (1, 1))
-        picture = overlay.painted(image, state["model"].predict(pixels, page, self.eval.beam))
+        picture = overlay.painted(image, prediction.predict(state["model"], pixels, page, self.eval.beam))
         picture.thumbnail((1200, 1200))
         return {"pictures": [picture]}
 
@@ -156,7 +166,7 @@ class Tables(onward.Recipe):
     def predictions_from(self, state: State, paths: Sequence[Path], out: Path) -> Iterator[int]:
         def recognise(image: Image.Image, texts: Sequence[Text]) -> Prediction:
             pixels, page = self.sizing.input_for(image, texts)
-            return state["model"].predict(pixels.to(state["model"].mean.device), page, self.eval.beam)
+            return prediction.predict(state["model"], pixels.to(state["model"].mean.device), page, self.eval.beam)
 
         return predict.write(recognise, paths, out, needs_texts=bool(state["model"].reader))
 

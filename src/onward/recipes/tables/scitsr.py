@@ -1,6 +1,6 @@
 """SciTSR's format: for each image in img/, its cells in structure/ and its text boxes in chunk/."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
@@ -15,7 +15,7 @@ from onward.readers.extras import optional
 from onward.readers.rows import json_value
 from onward.readers.tree import Tree
 from onward.recipes.tables.adjacency import compared
-from onward.recipes.tables.record import Entry, Truth, as_box, split_of
+from onward.recipes.tables.record import Entries, Entry, Truth, as_box, split_of
 from onward.recipes.tables.table import Cell, Text, as_markup, completed
 
 PIXELS_A_POINT = 150 / 72
@@ -28,18 +28,21 @@ def structures_in(tree: Tree) -> list[str]:
     return [name for name, folder in folders if folder == "structure" and name.lower().endswith(".json")]
 
 
-def entries(tree: Tree, structures: Sequence[str]) -> Iterator[Entry]:
+def entries(tree: Tree, structures: Sequence[str]) -> Entries:
     lists = [name for name in tree.names if name.lower().endswith("comp.list")]
     complicated = {line.strip() for name in lists for line in tree.lines(name)}
     parts = [name for name in tree.names if images.is_image(name) or name.lower().endswith(".chunk")]
     by_stem = {name.rpartition(".")[0].casefold(): name for name in parts}
-    for name in structures:
+
+    def entry(name: str) -> Entry:
         folder, stem = PurePosixPath(name).parent.parent, PurePosixPath(name).stem
         image, chunks = (
             by_stem.get(str(folder / part / stem).casefold(), str(folder / part / (stem + suffix)))
             for part, suffix in (("img", ".png"), ("chunk", ".chunk"))
         )
-        yield Entry(image, split_of(str(folder)), partial(read, tree, name, chunks), stem in complicated)
+        return Entry(image, split_of(str(folder)) or "train", partial(read, tree, name, chunks), stem in complicated)
+
+    return (partial(entry, name) for name in structures)
 
 
 def read(tree: Tree, structure: str, chunks: str, image: Image.Image) -> Truth:

@@ -1,8 +1,10 @@
 """A data set's labels, built once and kept in the cache: a line of JSON for each table, and an index of those."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,87 +13,113 @@ from PIL import Image
 
 from onward import OnwardError
 from onward.readers import images
-from onward.readers.cache import cached
+from onward.readers.cache import cached, cached_parts
 from onward.readers.extras import optional
 from onward.readers.progress import announced
 from onward.readers.tree import Tree
 from onward.recipes.tables import labels, pubtabnet, scitsr
 from onward.recipes.tables.labels import Edges
-from onward.recipes.tables.record import Entry, Truth
+from onward.recipes.tables.record import Entry, Truth, require_on_image
 from onward.recipes.tables.table import Cell, Table, Text, Unusable
 
 USABLE, UNUSABLE, DAMAGED = range(3)
+TABLES_IN_A_PART = 10_000
 
-_VERSION = 2
+_VERSION = 1
 _INDEX = [("offset", "i8"), ("digest", "u8"), ("image", "u8"), ("size", "i4", 2), ("grid", "i4", 2)]
 _INDEX += [("split", "U5"), ("state", "u1")]
 
 
 class Record(NamedTuple):
-    image: str
-    complicated: bool
-    truth: Truth | None  # without which the table scores 0
-    edges: tuple[Edges, Edges] | None  # without which it is not trained on
-    problem: str | None
+    image: str = ""
+    complicated: bool = False
+    truth: Truth | None = None  # without which the table scores 0
+    edges: tuple[Edges, Edges] | None = None  # without which it is not trained on
+    problem: str | None = None
 
 
 class Store:
-    def __init__(self, path: Path, setting: str, kind: str) -> None:
+    def __init__(self, path: Path, setting: str, preferred: str) -> None:
         for library in ("lxml", "rapidfuzz"):  # now, not at the first evaluation
             optional(library, "tables")
+        if not path.exists():
+            raise OnwardError(f"{setting}: {path} does not exist. Give a folder, a zip or a tar file.")
         is_list = path.suffix.lower() == ".jsonl" and path.is_file()
         self.tree = tree = Tree(path.parent if is_list else path)
-        lists = [path.name] if is_list else pubtabnet.lists_in(tree) if kind != "scitsr" else []
-        structures = scitsr.structures_in(tree) if kind != "pubtabnet" and not lists else []
-        if not (lists or structures):
-            raise OnwardError(
-                f"{setting}: {path} has no tables (data.format={kind}). Give a folder or archive with PubTabNet's "
-                ".jsonl file and images, or with SciTSR's folders img, structure and chunk."
-            )
+        structures = [] if is_list else scitsr.structures_in(tree)
+        lists = [path.name] if is_list else [] if structures and preferred == "scitsr" else pubtabnet.lists_in(tree)
         self.kind = "PubTabNet" if lists else "SciTSR"
-        entries = pubtabnet.entries(tree, lists) if lists else scitsr.entries(tree, structures)
-        inputs = _VERSION, lists, tree.names, tree.stamp(tree.names)
-        self.folder = cached("tables", inputs, lambda folder: self._build(entries, folder))
-        self.index = np.load(self.folder / "index.npy")
-        if not len(self.index):
-            raise OnwardError(f"{setting}: {tree.place(lists[0])} lists no table. Restore it.")
+        self._entries = partial(pubtabnet.entries, tree, lists) if lists else partial(scitsr.entries, tree, structures)
+        self._pending, self._next = self._entries(), 0
 
-    def _build(self, entries: Iterable[Entry], folder: Path) -> None:
-        rows = []
-        with (folder / "tables.jsonl").open("wb") as file, (folder / "problems.txt").open("w", encoding="utf-8") as log:
-            for entry in announced("Building labels", entries):
-                record, size, of_image, state = self._record(entry)
-                grid = record.truth.table.shape if record.truth else (0, 0)
-                digest = _digest(f"{of_image}{record.truth}".encode(errors="replace"))
-                rows.append((file.tell(), digest, of_image, size, grid, entry.split, state))
+        others = (
+            name for name in tree.outside_runs() if images.is_image(name) or name.lower().endswith((".chunk", ".list"))
+        )
+        files = [*lists, *structures, *others]
+        self.key = _digest(repr((_VERSION, self.kind, files, tree.stamp(files))).encode())
+        self.count = int((cached("table-count", self.key, self._count) / "count").read_text())
+        if not self.count:
+            raise OnwardError(
+                f"{setting}: {path} has no tables. Give a folder or archive with PubTabNet's .jsonl file, whose lines "
+                "have filename and html, or with SciTSR's folders img, structure and chunk."
+            )
+        parts = [(self.key, start, TABLES_IN_A_PART) for start in range(0, self.count, TABLES_IN_A_PART)]
+        self.folders = cached_parts("tables", parts, self._build)
+        self.index = np.concatenate([np.load(folder / "index.npy") for folder in self.folders])
+        del self._pending  # which a loader process could not be sent
+
+    def _count(self, folder: Path) -> None:
+        (folder / "count").write_text(str(sum(1 for _ in announced("Counting tables", self._entries()))))
+
+    def _build(self, part: int, folder: Path) -> None:
+        start, rows = part * TABLES_IN_A_PART, []
+        if start < self._next:
+            self._pending, self._next = self._entries(), 0
+        own = itertools.islice(self._pending, start - self._next, start - self._next + TABLES_IN_A_PART)
+        self._next = start + TABLES_IN_A_PART
+        with (folder / "tables.jsonl").open("wb") as file:
+            for entry in announced("Building labels", own, lambda done: f"{start + done:,} of {self.count:,}"):
+                record, row = self._labelled(entry)
+                rows.append((file.tell(), *row))
                 file.write(json.dumps(record, default=np.ndarray.tolist).encode() + b"\n")
-                if record.problem:
-                    print(record.problem.encode(errors="replace").decode(), file=log)
         np.save(folder / "index.npy", np.array(rows, _INDEX))
 
-    def _record(self, entry: Entry) -> tuple[Record, tuple[int, int], int, int]:
-        truth, edges, problem, size, digest, state = None, None, None, (1, 1), 0, USABLE
+    def _labelled(self, find: Callable[[], Entry]) -> tuple[Record, tuple[Any, ...]]:
+        """A table's record, and its row of the index."""
+        record, size, of_image, split, state = Record(), (1, 1), 0, "train", USABLE
         try:
+            entry = find()
+            record, split = Record(entry.image, entry.complicated), entry.split
             image = self.image(entry.image)
-            size, digest = (image.height, image.width), _digest(image.tobytes())
-            truth = entry.read(image)
-            edges = labels.bands(labels.as_seen(truth.table), size)
+            size, of_image = (image.height, image.width), _digest(image.tobytes())
+            record = record._replace(truth=(truth := entry.read(image)))
+            require_on_image(truth.texts, image)
+            record = record._replace(edges=labels.bands(labels.as_seen(truth.table), size))
         except Unusable as error:
-            problem, state = f"{self.tree.place(entry.image)}: {error}.", UNUSABLE
+            record, state = record._replace(problem=f"{self.tree.place(record.image)}: {error}."), UNUSABLE
         except OnwardError as error:
-            problem, state = str(error), DAMAGED
-        return Record(entry.image, entry.complicated, truth, edges, problem), size, digest, state
+            record, state = record._replace(problem=str(error)), DAMAGED
+        digest = _digest(f"{of_image}{record.truth}".encode(errors="replace"))
+        return record, (digest, of_image, size, record.truth.table.shape if record.truth else (0, 0), split, state)
 
     def image(self, name: str) -> Image.Image:
         return images.with_channels(images.decode(self.tree.read(name), self.tree.place(name)))
 
-    def records(self, numbers: Iterable[int]) -> Iterator[Record]:
-        with (self.folder / "tables.jsonl").open("rb") as file:
-            for number in numbers:
-                file.seek(self.index["offset"][number])
-                image, complicated, truth, edges, problem = json.loads(file.readline())
-                edges = edges and (np.array(edges[0]), np.array(edges[1]))
-                yield Record(image, complicated, truth and _truth(*truth), edges, problem)
+    def record(self, number: int) -> Record:
+        with (self.folders[number // TABLES_IN_A_PART] / "tables.jsonl").open("rb") as file:
+            file.seek(self.index["offset"][number])
+            image, complicated, truth, edges, problem = json.loads(file.readline())
+        edges = edges and (np.array(edges[0]), np.array(edges[1]))
+        return Record(image, complicated, truth and _truth(*truth), edges, problem)
+
+    def list_problems(self) -> Path:
+        """A file with a line for each."""
+
+        def write(folder: Path) -> None:
+            lines = (f"{self.record(number).problem}\n" for number in np.flatnonzero(self.index["state"]).tolist())
+            (folder / "problems.txt").write_text("".join(lines), "utf-8", "replace")
+
+        return cached("table-problems", self.key, write) / "problems.txt"
 
 
 def _truth(table: Any, texts: Any, html: str | None) -> Truth:
