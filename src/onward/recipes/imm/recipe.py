@@ -33,6 +33,7 @@ from onward.recipes.imm.unet import UNet
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
+_COARSE = "bf16 rounds away much of what the two passes differ by. Use precision=fp16 method.half_target=true."
 _PIXELS = "pixels"
 
 
@@ -150,7 +151,7 @@ class IMM(ImageRecipe):
             phases=[Phase(loss, self._optimizer(state["model"]), schedule=self.rate)],
             updates=[onward.ema(state["model"], state["ema"], **self.ema.model_dump())],
             evals=evals,
-            notes=[images.note(), *self.eval.notes()],
+            notes=[images.note(), *self.eval.notes(), *[_COARSE] * (self.precision == "bf16" and not self.is_trained)],
         )
 
     def _optimizer(self, model: nn.Module) -> torch.optim.Optimizer:

@@ -1,9 +1,10 @@
 # A small Split, Embed and Merge network, trained from scratch on your own tables: minutes on two CPU cores
 recipe: tables
-steps: 6000
+steps: 7000
 batch_size: 3
 clip: 1.0
-eval_every: 1000
+eval_every: 1750
+log_every: 250
 lr: 4.0e-3
 lr_warmup: 100
 optimizer:
