@@ -116,4 +116,4 @@ def test_fit_refuses_a_misspelt_setting_before_it_touches_the_disk():
 
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_is_valid(name):
-    assert Config().read(name).recipe()[1] == name.partition("/")[0]
+    assert Config().read(name).recipe()[1].partition(".")[0] == name.partition("/")[0]

@@ -10,6 +10,11 @@ from torch import nn
 from onward import winograd
 
 
+@pytest.fixture(autouse=True)
+def on_any_cpu(monkeypatch):
+    monkeypatch.setattr(winograd, "_DIRECT_IS_QUICKER", False)
+
+
 def assert_alike(found, expected):
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours - theirs).norm() <= 5e-6 * theirs.norm()

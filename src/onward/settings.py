@@ -96,6 +96,7 @@ class Settings(Section):
     save_every: PositiveInt = Field(1000, description="Steps between checkpoints.")
     save_minutes: PositiveFloat = Field(15, description="The most minutes between checkpoints.")
     keep: PositiveInt = Field(3, description="How many of the latest checkpoints stay, besides the best.")
+    profile: bool = Field(False, description="Trace a few steps into profile.json, for Perfetto.")
     accept: Listed[str] = Field((), description="Keys whose change should not stop a run from continuing.")
 
     @model_validator(mode="after")

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 _TILE, _PATCH = 4, 6
 _POINTS = (0, 0.75, -0.75, 1.5, -1.5)  # with infinity. They round less than whole numbers do
+# With AVX-512, torch's convolutions can have twice the rate of its matrix products, and then nothing is gained.
+_DIRECT_IS_QUICKER = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _transforms() -> tuple[Tensor, Tensor, Tensor]:
@@ -59,7 +61,13 @@ _remembered_rows = lru_cache(maxsize=16)(_rows)
 
 def _pays(x: Tensor, out: int, dilation: int) -> bool:
     """Transforming the patches must be cheap beside the products, and so must transforming the kernels."""
-    if not x.is_cpu or x.dtype != torch.float32 or x.ndim != 4 or torch.is_autocast_enabled("cpu"):
+    if (
+        _DIRECT_IS_QUICKER
+        or not x.is_cpu
+        or x.dtype != torch.float32
+        or x.ndim != 4
+        or torch.is_autocast_enabled("cpu")
+    ):
         return False
     (count, channels, height, width), span = x.shape, _TILE * dilation
     covered = math.ceil(height / span) * math.ceil(width / span) * span**2

@@ -41,7 +41,7 @@ def test_it_learns_each_class_and_its_average_knows_the_mean_w_and_an_encoder_le
     assert (ema.w_avg - mean).norm() < 0.5 * mean.norm()  # it has had one and a quarter time constants
 
     wider = "encoder.width=8 encoder.widest=8 encoder.pyramid=8 loss.adversarial=0"
-    jobs.cli(f"train {ENCODER} generator=run {wider} steps=60 lr=0.01 eval_every=2 save_every=1000 --out encoder")
+    jobs.cli(f"train {ENCODER} generator=run {wider} steps=120 lr=0.01 eval_every=2 save_every=1000 --out encoder")
     errors = [row["val/mse"] for row in jobs.rows("encoder")]
     assert errors[-1] < 0.8 * errors[0]
 

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -31,6 +32,7 @@ class World:
     def __init__(self, rank: int = 0, size: int = 1, host: Any = None, spare: Any = None) -> None:
         self.rank, self.size = rank, size
         self.host, self.spare = host, spare  # gloo groups, by which hosts agree without waiting for their GPUs
+        self.waited = 0.0  # seconds in collectives
 
     @property
     def leads(self) -> bool:
@@ -102,9 +104,11 @@ class World:
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
+        started = time.perf_counter()
         try:
             with pulse.patient():
                 yield
+            self.waited += time.perf_counter() - started
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

@@ -3,8 +3,9 @@
 import contextlib
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from onward.engine.meter import Meter
 from onward.engine.step import Stepper
 from onward.engine.tiers import Tiers
 from onward.engine.timeline import Leg
+from onward.engine.timing import Timing, tracing
 from onward.errors import OnwardError
 from onward.picture import Picture
 from onward.run.journal import brief
@@ -66,7 +68,7 @@ class Trainer:
         self.stepper_state: dict[str, Any] | None = None
         self.metrics: MetricLog | None = None
         self.saver: Saver | None = None
-        self.clock = time.perf_counter(), 0  # when, and at which step, the speed was last measured
+        self.timing = Timing(self.world, self.timeline.hardware.workers, self.journal)
         self.unproven_since: float | None = time.monotonic()  # until an evaluation has worked
 
     @property
@@ -88,7 +90,7 @@ class Trainer:
             if writers := self.crew.writers():
                 self.saver = Saver(self.path, self.settings.keep, writers, self.metrics, self.journal)
                 cleanup.callback(self.saver.close)
-            advance = cleanup.enter_context(self.journal.task("train", self.timeline.steps, self.done))
+            advance = cleanup.enter_context(self.progress())
             for leg in self.timeline.legs:
                 if self.done < leg.stop and not (self.finished or self.crew.requests.stop):
                     self.run_stage(leg, advance)
@@ -97,7 +99,18 @@ class Trainer:
                 f"Step {self.done} could not be saved. Make room in {self.path}, then run the same command."
             )
 
-    def run_stage(self, leg: Leg, advance: Callable[[int], None]) -> None:
+    @contextlib.contextmanager
+    def progress(self) -> Iterator[Callable[[], object]]:
+        """Yields what to call after each step."""
+        steps, device = self.timeline.steps, self.timeline.hardware.device
+        with self.journal.task("train", steps, self.done) as advance:
+            if not (self.settings.profile and self.world.leads):
+                yield partial(advance, 1)
+                return
+            with tracing(self.path / "profile.json", steps - self.done, device, self.journal) as trace:
+                yield lambda: (advance(1), trace())
+
+    def run_stage(self, leg: Leg, advance: Callable[[], object]) -> None:
         settings, requests, first = self.settings, self.crew.requests, self.done + 1
         for driver in self.timeline.drivers_done_before(leg):
             driver.retire()
@@ -108,15 +121,15 @@ class Trainer:
             stepper.load_state_dict(self.stepper_state, self.timeline.leg_at(self.done))
         if self.done == leg.start:
             self.best.stale = 0
-        self.clock = time.perf_counter(), self.done
+        self.timing.restart(self.done)
 
         with contextlib.closing(leg.feed.read(leg.positions_at(self.done), leg.stop - self.done)) as batches:
-            for pieces in self.tiers.begin(leg.prefix, leg.feed, batches):
+            for pieces in self.timing.loaded(self.tiers.begin(leg.prefix, leg.feed, batches)):
                 stepper.take(pieces, self.done, self.meter)
                 self.done += 1
                 self.crew.after_step(self.done, last=self.done == leg.stop)
                 pulse.beat()
-                advance(1)
+                advance()
 
                 scores = self.evaluate(leg) if leg.evals else {}
                 last = self.done == leg.stop or bool(scores and self.out_of_patience)
@@ -125,7 +138,8 @@ class Trainer:
                 if last or scores or self.done % settings.log_every == 0:
                     self.log(leg, scores, last)
                 if last or requests.save or self.done % settings.save_every == 0 or self.best.step == self.done:
-                    self.save(stepper)
+                    with self.timing.of("saving"):
+                        self.save(stepper)
                 if last or requests.stop:
                     break
                 if self.done == first:
@@ -134,7 +148,7 @@ class Trainer:
 
     def warmed_up(self) -> None:
         """After a stage's first step, whose time was mostly start-up, and which gave the optimizers their state."""
-        self.clock = time.perf_counter(), self.done
+        self.timing.restart(self.done)
         if self.saver:
             self.saver.prepare(self.bulk())
 
@@ -145,15 +159,14 @@ class Trainer:
     def evaluate(self, leg: Leg) -> dict[str, Any]:
         row: dict[str, Any] = {}
         for evaluation in leg.evals_due(self.done):
-            started = time.perf_counter()
             self.meter.collect()
-            scores = evaluate(self.crew, leg, evaluation, self.done, self.meter.trained, self.journal)
+            with self.timing.of("evaluation"):
+                scores = evaluate(self.crew, leg, evaluation, self.done, self.meter.trained, self.journal)
             if evaluation.best:
                 score = self.best.consider(evaluation, scores, self.done)
                 for driver in {self.timeline.driver(phase) for phase in leg.stage.phases}:
                     driver.after_score(score)
             row |= scores
-            self.clock = self.clock[0] + time.perf_counter() - started, self.clock[1]  # not training time
             self.unproven_since = None
         if self.unproven_since and leg.evals_due(self.done + 1):
             at_stake = time.monotonic() - self.unproven_since
@@ -165,9 +178,9 @@ class Trainer:
         if last or self.done % self.settings.log_every == 0:
             row = self.meter.read(self.world if self.crew.synchronizer else None)
             row["samples"] = leg.samples_at(self.done)
-            (since, step), self.clock = self.clock, (time.perf_counter(), self.done)
-            seconds_per_step = (self.clock[0] - since) / (self.done - step)
-            row["time/samples_per_second"] = (row["samples"] - leg.samples_at(step)) / (self.clock[0] - since)
+            samples_a_step = (row["samples"] - leg.samples_at(self.timing.step)) / (self.done - self.timing.step)
+            seconds_per_step, shares = self.timing.read(self.done)
+            row |= {"time/samples_per_second": samples_a_step / seconds_per_step, **shares}
             row["time/memory_gb"] = self.timeline.hardware.memory_bytes() / 1e9
             seconds_left = (self.timeline.steps - self.done) * seconds_per_step
             self.journal.progress(self.done, self.timeline.steps, row, seconds_left)

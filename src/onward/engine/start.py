@@ -177,6 +177,8 @@ def _tell_start(trainer: Trainer, parameters: int) -> None:
 
 def _tell_end(trainer: Trainer, took: timedelta) -> None:
     journal, best, where = trainer.journal, trainer.best, f"at step {trainer.done} after {took}"
+    if shares := trainer.timing.summary():
+        journal.info(f"Time after the first step: {shares}.")
     if not trainer.finished:
         cause = signal.Signals(trainer.crew.requests.stop or signal.SIGTERM).name
         journal.info(f"Stopped by {cause} and saved {where}. The same command continues the run.")
