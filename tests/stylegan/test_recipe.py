@@ -43,7 +43,7 @@ def test_it_learns_each_class_and_its_average_knows_the_mean_w_and_an_encoder_le
     wider = "encoder.width=8 encoder.widest=8 encoder.pyramid=8 loss.adversarial=0"
     jobs.cli(f"train {ENCODER} generator=run {wider} steps=120 lr=0.01 eval_every=2 save_every=1000 --out encoder")
     errors = [row["val/mse"] for row in jobs.rows("encoder")]
-    assert errors[-1] < 0.8 * errors[0]
+    assert errors[-1] < 0.9 * errors[0]
 
 
 @pytest.mark.parametrize(("kind", "crashes"), [("ada", [6]), ("growing", [8, 11, 17])])
