@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from onward import OnwardError
+from onward.readers.holdout import holdout_count
 from onward.readers.tree import Tree
 from onward.recipes.segmentation import classes, masks
 from onward.recipes.segmentation.classes import Class
 from onward.recipes.segmentation.config import Data, Scoring
 from onward.recipes.segmentation.masks import Checked, Reading
 from onward.recipes.segmentation.pairs import Layout, Pair
-
-MOST_HELD_OUT, FEWEST_TO_HOLD_OUT_FROM = 500, 20
 
 
 class Examples:
@@ -109,14 +108,8 @@ class Survey:
 
     def _hold_out(self, train: list[Checked]) -> tuple[list[Checked], list[Checked]]:
         """By content, so the choice depends neither on the seed nor on names, and copies stay on one side."""
-        digests, count = sorted({entry.digest for entry in train}), self.data.holdout
-        if count is None:
-            count = min(len(digests) // 10, MOST_HELD_OUT) if len(digests) >= FEWEST_TO_HOLD_OUT_FROM else 0
-        if count >= len(digests):
-            raise OnwardError(f"data.holdout={count} would leave none of the {len(digests)} images. Lower it.")
-        held = set(digests[:count])
-        if held:
-            self.notes.append(f"{count:,} images are kept out of training, to validate on (data.holdout).")
+        digests = sorted({entry.digest for entry in train})
+        held = set(digests[: holdout_count(self.data.holdout, len(digests), "images", self.notes)])
         return [e for e in train if e.digest not in held], [e for e in train if e.digest in held]
 
     def _tell(self, train: list[Checked], scored: list[Checked]) -> None:

@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward import OnwardError
+from onward.readers.holdout import holdout_count
 from onward.recipes.tables.config import Data, Scoring
 from onward.recipes.tables.store import DAMAGED, UNUSABLE, USABLE, Store
-
-MOST_HELD_OUT, FEWEST_TO_HOLD_OUT_FROM = 500, 20
 
 _MOST_NAMED = 10
 
@@ -85,11 +84,6 @@ class Survey:
 
     def _held_out(self, store: Store, train: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """By the images' content, so the choice depends neither on the seed nor on names."""
-        digests, count = np.unique(store.index["image"][train]), self.data.holdout
-        if count is None:
-            count = min(len(digests) // 10, MOST_HELD_OUT) if len(digests) >= FEWEST_TO_HOLD_OUT_FROM else 0
-        if count and count >= len(digests):
-            raise OnwardError(f"data.holdout={count} would leave none of the {len(digests)} tables. Lower it.")
-        if count:
-            self.notes.append(f"{count:,} tables are kept out of training, to validate on (data.holdout).")
+        digests = np.unique(store.index["image"][train])
+        count = holdout_count(self.data.holdout, len(digests), "tables", self.notes)
         return train & np.isin(store.index["image"], digests[:count])

@@ -108,7 +108,7 @@ class Training(_Tables):
 class Scored(_Tables):
     def __getitem__(self, index: int) -> tuple[Tensor, Page]:
         record = self.record(index)
-        image = self.part.store.image(record.image) if record.truth else Image.new("RGB", (1, 1))
+        image = self.part.store.image_of(record)
         pixels, page = self.sizing.input_for(image, record.truth.texts if record.truth else [])
         page.record = record
         return pixels, page

@@ -155,7 +155,7 @@ class Tables(onward.Recipe):
 
     def show(self, store: Store, state: State, batch: Batch) -> dict[str, Any]:
         (pixels,), (page,) = batch
-        image = store.image(page.record.image) if page.record.truth else Image.new("RGB", (1, 1))
+        image = store.image_of(page.record)
         picture = overlay.painted(image, prediction.predict(state["model"], pixels, page, self.eval.beam))
         picture.thumbnail((1200, 1200))
         return {"pictures": [picture]}

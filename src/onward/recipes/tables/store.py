@@ -105,6 +105,10 @@ class Store:
     def image(self, name: str) -> Image.Image:
         return images.with_channels(images.decode(self.tree.read(name), self.tree.place(name)))
 
+    def image_of(self, record: Record) -> Image.Image:
+        """A blank pixel stands in for a table that scores 0, whose image may be unreadable."""
+        return self.image(record.image) if record.truth else Image.new("RGB", (1, 1))
+
     def record(self, number: int) -> Record:
         with (self.folders[number // TABLES_IN_A_PART] / "tables.jsonl").open("rb") as file:
             file.seek(self.index["offset"][number])
