@@ -1,38 +1,21 @@
 """Inductive Moment Matching beside the same model written plainly in Lightning.
 
-    python benchmarks/imm.py small data.path=cifar10.zip
-    python benchmarks/imm.py cifar10 data.path=cifar10.zip batch_size=8
-    python benchmarks/imm.py imagenet256 data.path=imagenet.zip data.limit=4096 batch_size=64 --device cuda
-
 The baseline has the recipe's layers, augmentation and loss, with torch's own convolutions and dropout (the generator is
 rewound between the two passes), a fused optimizer where torch has one, and an EMA by `_foreach_lerp_`. It is timed in
 both memory formats.
 """
 
 import copy
-from functools import partial
 from types import SimpleNamespace
-from unittest import mock
 
 import beside
 import lightning
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from onward import Step
 from onward.recipes.imm import unet
-
-CASES = {
-    "small": ("imm/small", ["eval.features=null"], 30),
-    "cifar10": (
-        "imm/cifar10",
-        ["eval.features=null", "batch_size=128", "method.half_target=true", "method.min_gap=1e-4"],
-        2,
-    ),
-    "imagenet256": ("imm/imagenet256", ["eval.features=null", "batch_size=64"], 1),
-}
 
 
 class Plain(lightning.LightningModule):
@@ -90,20 +73,3 @@ def with_lightning(layout, config, watch, folder):
     )
     del state, stage
     beside.fit_with_lightning(module, loader, recipe, watch, folder)
-
-
-def operations(recipe):
-    """In the matrix products of a step: the student's pass, twice that for its gradient, and the target's pass."""
-    assert recipe.found_facts  # which reads real files, so not on the meta device
-    with torch.device("meta"), mock.patch("torch.autocast"), FlopCounterMode(display=False) as counter:
-        time, label = torch.zeros(1), torch.zeros(1).long()
-        recipe.state()["model"].eval()(torch.zeros(1, *recipe.shape), time, time, label, label)
-    return 4 * recipe.batch_size * counter.get_total_flops()
-
-
-if __name__ == "__main__":
-    baselines = {
-        "Lightning": partial(with_lightning, torch.contiguous_format),
-        "Lightning, channels-last": partial(with_lightning, torch.channels_last),
-    }
-    beside.main(__doc__, CASES, baselines, lambda recipe, _: recipe.batch_size, operations)

@@ -1,8 +1,5 @@
 """GCU segmentation beside the same model written plainly in Lightning.
 
-    python benchmarks/segmentation.py small data.path=camvid.zip
-    python benchmarks/segmentation.py ade20k data.path=ADEChallengeData2016.zip batch_size=2
-
 The baseline has timm's encoder, the units' outputs joined to its features, and a fused optimizer; it is timed in both
 memory formats. It shares the recipe's loading and its units, so it too never makes a [pixels, V, d] tensor.
 """
@@ -19,11 +16,6 @@ from torch import nn
 from onward import Step
 from onward.recipes.segmentation.gcu import Units
 from onward.recipes.segmentation.inputs import Training
-
-CASES = {
-    "small": ("segmentation/small", ["head.kmeans_images=0"], 30),
-    "ade20k": ("segmentation/ade20k-gcu", ["head.kmeans_images=0"], 2),
-}
 
 
 def classifier(channels, width, dropout, classes):
@@ -85,11 +77,3 @@ def with_lightning(layout, config, watch, folder):
     loader = beside.loader(range(len(training)), recipe.batch_size, recipe, collate_fn=training.batch)
     torch.backends.cudnn.benchmark = True
     beside.fit_with_lightning(module, loader, recipe, watch, folder)
-
-
-if __name__ == "__main__":
-    baselines = {
-        "Lightning": partial(with_lightning, torch.contiguous_format),
-        "Lightning, channels-last": partial(with_lightning, torch.channels_last),
-    }
-    beside.main(__doc__, CASES, baselines, lambda recipe, _: recipe.batch_size)

@@ -1,8 +1,5 @@
 """StyleGAN2 beside the method written plainly in Lightning.
 
-    python benchmarks/stylegan.py small data.path=cats.zip
-    python benchmarks/stylegan.py ada data.path=cats.zip data.side=32 batch_size=8 precision=fp32
-
 The baseline is the paper's form: a kernel for each sample in one grouped convolution, filters as depthwise
 convolutions, and penalties by `create_graph`. It has fused Adam, takes no gradient that it does not use, shares the
 recipe's augmentation, and is timed with its discriminator in both memory formats. Penalties come at the same
@@ -21,11 +18,6 @@ from torch import nn
 
 from onward.generative.warp import Warp
 from onward.recipes.stylegan import augment
-
-CASES = {
-    "small": ("stylegan/small", ["eval.features=null"], 64),
-    "ada": ("stylegan/ada", ["eval.features=null", "batch_size=32", "network.clamp=null"], 16),
-}
 
 
 def activate(x):
@@ -208,11 +200,3 @@ def with_lightning(layout, config, watch, folder):
     assert theirs == [ours[0] + outputs_noise, ours[1]], "the baseline is StyleGAN2 in colour, without classes"
     assert recipe.r1.weight and recipe.r1.every > 1 and recipe.discriminator_steps == 1, "the baseline has lazy R1"
     beside.fit_with_lightning(module, loader, recipe, watch, folder)
-
-
-if __name__ == "__main__":
-    baselines = {
-        "Lightning": partial(with_lightning, torch.contiguous_format),
-        "Lightning, channels-last": partial(with_lightning, torch.channels_last),
-    }
-    beside.main(__doc__, CASES, baselines, lambda recipe, _: recipe.batch_size, compiled_baselines=False)

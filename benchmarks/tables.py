@@ -1,14 +1,10 @@
 """Split, Embed and Merge beside the same method written plainly in Lightning.
 
-    python benchmarks/tables.py small data.path=pubtables.tar.xz
-    python benchmarks/tables.py published data.path=pubtables.tar.xz images.pixels=200000
-
 The baseline has torch's own reflect padding and convolutions, timed in both memory formats, a fused optimizer, and a
 merger that loops over tables and cells. It starts from the same weights, gets the same batches, and shares the
 recipe's loading, labels and batched embedder.
 """
 
-from functools import partial
 from types import MethodType
 
 import beside
@@ -23,8 +19,6 @@ from onward.data.feed import open_source
 from onward.recipes.tables import loss, network
 from onward.recipes.tables.frame import Frame
 from onward.trained import first_state
-
-CASES = {"small": ("tables/small", [], 150), "published": ("tables/pubtabnet", ["backbone.pretrained=null"], 3)}
 
 
 class PlainFrame(Frame):
@@ -99,17 +93,3 @@ def with_lightning(layout, config, watch, folder):
     loader = torch.utils.data.DataLoader(source.stream.dataset, batch_sampler=batches, collate_fn=collate, **workers)
     module = Plain(recipe, state["model"], recipe.steps or recipe.epochs * source.size / size)
     beside.fit_with_lightning(module, loader, recipe, watch, folder)
-
-
-def tables_a_step(recipe, timed):
-    source = source_of(recipe, recipe.state())
-    start, stop = (source.samples_before(step * source.batch_size) for step in (timed.start, timed.stop))
-    return (stop - start) / len(timed)
-
-
-if __name__ == "__main__":
-    baselines = {
-        "Lightning": partial(with_lightning, torch.contiguous_format),
-        "Lightning, channels-last": partial(with_lightning, torch.channels_last),
-    }
-    beside.main(__doc__, CASES, baselines, tables_a_step, compiles=False)

@@ -1,10 +1,9 @@
-"""UDA beside the same method written plainly in Lightning: python benchmarks/uda.py small|base
+"""UDA beside the same method written plainly in Lightning.
 
 The baseline uses the `transformers` classifier with fused attention, fused AdamW, and one pass for the labelled and
 augmented texts together. It reads the recipe's cached token arrays. Eager on a CPU, it pads to a batch's longest text.
 
-`small` is that preset, and `base` is BERT-base at the published settings. Both time a run's first steps, in which
-annealing drops about half of the labelled texts. Add method.tsa=none to see the speed when nothing can be skipped.
+The timed steps are a run's first, in which annealing drops about half of the labelled texts.
 """
 
 import beside
@@ -14,11 +13,6 @@ import torch.nn.functional as F
 import transformers
 
 from onward.recipes.uda import loss, optimizer
-
-CASES = {
-    "small": ("uda/small", [], 30),
-    "base": ("uda/imdb", [], 2),
-}
 
 
 class Plain(lightning.LightningModule):
@@ -65,13 +59,9 @@ class Plain(lightning.LightningModule):
         )  # Lightning's own refuses fused AdamW in bf16
 
 
-def with_lightning(config, watch, folder):
+def with_lightning(layout, config, watch, folder):
     recipe = config.recipe()[0]
     module = Plain(recipe)
     streams = recipe.stages({"model": torch.nn.Embedding(1, 1)}).data.values()
     loaders = [beside.loader(stream.dataset, stream.batch_size or recipe.batch_size, recipe) for stream in streams]
     beside.fit_with_lightning(module, loaders, recipe, watch, folder)
-
-
-if __name__ == "__main__":
-    beside.main(__doc__, CASES, {"Lightning": with_lightning}, lambda r, _: r.batch_size * (1 + r.method.ratio))

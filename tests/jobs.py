@@ -33,7 +33,7 @@ processes.set_forkserver_preload(
 
 
 needs_compiler = pytest.mark.skipif(
-    Hardware(torch.device("cpu"), "fp32", 0).why_not_compile(True, 1, 1) is not None, reason="needs a C++ compiler"
+    Hardware(torch.device("cpu"), "fp32", 0).why_not_compile(True) is not None, reason="needs a C++ compiler"
 )
 
 

@@ -62,8 +62,9 @@ class Trained:
             self._load(timeline.holdings)
             crew = Crew(timeline, World(), Requests(self.recipe.save_minutes))
             scores: dict[str, Any] = {}
-            for evaluation in leg.evals:
-                scores |= evaluate(crew, leg, evaluation, self.step, self.checkpoint.meta["trained"], journal)
+            with self.hardware.suited_to(timeline.holdings.parameters.values()):
+                for evaluation in leg.evals:
+                    scores |= evaluate(crew, leg, evaluation, self.step, self.checkpoint.meta["trained"], journal)
             return scores
 
     @contextlib.contextmanager
@@ -73,5 +74,5 @@ class Trained:
             state = first_state(self.recipe)
             holdings = Holdings([state])
             self._load(holdings)
-            with holdings.evaluating(), self.hardware.autocast():
+            with self.hardware.suited_to(holdings.parameters.values()), holdings.evaluating(), self.hardware.autocast():
                 yield state

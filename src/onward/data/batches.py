@@ -71,6 +71,13 @@ def to_device(batch: Any, device: torch.device, copy: bool = False) -> Any:
     return batch if children is None else _rebuild(batch, [to_device(child, device, copy) for child in children])
 
 
+def mapped(batch: Any, change: Callable[[Tensor], Any]) -> Any:
+    if isinstance(batch, Tensor):
+        return change(batch)
+    children = _children(batch)
+    return batch if children is None else _rebuild(batch, [mapped(child, change) for child in children])
+
+
 def has_square(batch: Any, size: int) -> bool:
     """Whether some tensor has this size in both of its first two dimensions."""
     if isinstance(batch, Tensor | np.ndarray):

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -15,15 +15,12 @@ import torch
 from onward.cluster.placement import Placement, cpu_count
 from onward.data.seeding import generators_preserved
 from onward.engine.allocator import freed_memory_kept
+from onward.engine.products import quick_products
 from onward.errors import OnwardError
 from onward.precision import tf32
 from onward.settings import Settings
 
 HALF_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-# compile=auto compiles a run with at least this many steps, or this product of parameters and samples.
-WORTH_COMPILING_STEPS = 2000
-WORTH_COMPILING_WORK = 1e12
 
 
 @dataclass(frozen=True)
@@ -61,19 +58,21 @@ class Hardware:
             return torch.cuda.max_memory_allocated(self.device)
         return torch.mps.driver_allocated_memory() if self.device.type == "mps" else psutil.Process().memory_info().rss
 
-    def why_not_compile(self, setting: str | bool, steps: int, work: float) -> str | None:
+    def why_not_compile(self, setting: str | bool) -> str | None:
         if setting is False:
             return "compile=false"
         if setting == "auto" and self.device.type == "mps":
             return "compilation for MPS is experimental; compile=true tries it"
-        if setting == "auto" and steps < WORTH_COMPILING_STEPS and work < WORTH_COMPILING_WORK:
-            return "the run is too short to repay compilation; compile=true overrides this"
         compiler = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
         if self.device.type == "cpu" and not shutil.which(compiler):
             return f"the C++ compiler {compiler} was not found; install it, or name another in CXX"
         if self.device.type == "cuda" and not find_spec("triton"):
             return "Triton is not installed"
         return None
+
+    def suited_to(self, weights: Iterable[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+        """The switches that depend on the models."""
+        return quick_products(weights) if self.device.type == "cpu" else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def configured(self, settings: Settings) -> Iterator[None]:

@@ -124,7 +124,7 @@ class Trainer:
         self.timing.restart(self.done)
 
         with contextlib.closing(leg.feed.read(leg.positions_at(self.done), leg.stop - self.done)) as batches:
-            for pieces in self.timing.loaded(self.tiers.begin(leg.prefix, leg.feed, batches)):
+            for pieces in self.timing.loaded(self.tiers.begin(leg, batches)):
                 stepper.take(pieces, self.done, self.meter)
                 self.done += 1
                 self.crew.after_step(self.done, last=self.done == leg.stop)

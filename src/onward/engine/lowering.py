@@ -1,40 +1,55 @@
-"""Handing a captured graph to Inductor."""
+"""Handing a captured graph to Inductor, with what it does badly on a CPU rewritten."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, PatternMatcherPass, register_graph_pattern
 
 from onward import keyed
+
+aten = torch.ops.aten
+
+
+class _Rewrites(CustomGraphPass):
+    def __init__(self) -> None:
+        self.patterns = PatternMatcherPass()
+
+    def of(self, operation: Any) -> Callable[[Callable[..., None]], Any]:
+        return register_graph_pattern(CallFunctionVarArgs(operation), pass_dict=self.patterns)  # type: ignore[arg-type]
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        self.patterns.apply(graph)
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((__file__, keyed.__file__))
+
+
+_early, _late = _Rewrites(), _Rewrites()
 
 
 def lower(graph: torch.fx.GraphModule, inputs: list[Any], cuda_graphs: bool) -> Callable[..., Any]:
     options: dict[str, Any] = {"triton.cudagraphs": True} if cuda_graphs else {}
     if not any(isinstance(value, Tensor) and not value.is_cpu for value in inputs):
-        options["pre_grad_custom_pass"] = _VectorDropout()
+        options |= {"joint_custom_pre_pass": _early, "post_grad_custom_post_pass": _late}
     return torch._inductor.compile(graph, inputs, options)
 
 
-def _dropout(x: Tensor, p: float) -> Tensor:
-    return keyed.dropout(x, p, torch.randint(2**62, x.shape[:1], device=x.device))
+@_early.of(aten.rand.default)
+def _vector_draws(match: Match, size: list[Any], **_: Any) -> None:
+    """Inductor draws one value at a time, as for each dropout mask. The hash in `keyed` is vectorised."""
+
+    def draw(size: list[int]) -> Tensor:
+        return keyed.uniform(torch.randint(2**62, size[:1]), *size[1:])
+
+    if len(size) > 1 and match.output_node().meta["val"].dtype == torch.float32:
+        match.replace_by_example(draw, [size])
 
 
-class _VectorDropout(CustomGraphPass):
-    """On a CPU, Inductor draws dropout masks one value at a time. The hash in `keyed` is vectorised."""
-
-    def __call__(self, graph: torch.fx.Graph) -> None:
-        for node in graph.find_nodes(op="call_function", target=F.dropout):
-            call = inspect.signature(F.dropout).bind(*node.args, **node.kwargs)
-            call.apply_defaults()
-            x, p, training, inplace = call.arguments.values()
-            example = x.meta.get("example_value")
-            static = example is not None and example.ndim > 1 and all(isinstance(n, int) for n in example.shape)
-            if static and training is True and inplace is False and isinstance(p, float) and 0 < p < 1:
-                node.target, node.args, node.kwargs = _dropout, (x, p), {}
-
-    def uuid(self) -> bytes:
-        return get_hash_for_files((__file__, keyed.__file__))
+@_late.of(aten.addmm.default)
+def _bias_apart(match: Match, *operands: Any, **factors: Any) -> None:
+    """The bias joins the kernel that follows, where `addmm` would first spread it over the result."""
+    if not factors and match.output_node().meta["val"].dtype == torch.float32:
+        match.replace_by_example(lambda bias, first, second: first @ second + bias, operands)

@@ -22,6 +22,7 @@ from onward.engine.rules import Rule, why_no_rule
 from onward.engine.terms import Terms, as_terms, objective, takes_step, with_share
 from onward.engine.tiers import Tiers
 from onward.engine.verdict import Report, judge, norm_of
+from onward.engine.worth import Extent
 from onward.errors import OnwardError
 from onward.plan import Phase, State, Step
 from onward.run.packing import is_sharded
@@ -191,6 +192,9 @@ class PhaseRunner:
         if terms is None:
             with _explaining_batch_norm():
                 terms = context.crew.call(partial(self._terms, batch), counts=piece.share > 0)
+        if context.tiers.surveying is not None:
+            totals = [term.total for term in terms.values()]
+            context.tiers.surveying[self.forward.name] = Extent.of(totals, context.feed.count / self.every)
         if context.split_unasked:
             _refuse_scalars(terms)
         return with_share(terms, piece.share)

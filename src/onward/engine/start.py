@@ -69,6 +69,7 @@ def launch(
             settings = settings.model_copy(update={"seed": world.from_leader(lambda: settings.seed)})
             timeline = Timeline(stages, settings, hardware, world)
             holdings = timeline.holdings
+            cleanup.enter_context(hardware.suited_to(holdings.parameters.values()))
             # What cannot be saved is refused now, not at the first checkpoint.
             pack(holdings.state_dict(), lambda *_: None)
             pack({f"{key}optimizer": driver.state_dict() for key, driver in timeline.drivers.items()}, lambda *_: None)
@@ -119,9 +120,7 @@ def _run(
 ) -> Trainer:
     began, settings, hardware = time.monotonic(), timeline.settings, timeline.hardware
     parameters = sum(parameter.numel() for parameter in timeline.optimized)
-    work = parameters * timeline.legs[-1].samples_at(timeline.steps)
-    programs = max(leg.feed.first.shape_count for leg in timeline.legs)
-    eager = hardware.why_not_compile(settings.compile, timeline.steps // programs, work / programs)
+    eager = hardware.why_not_compile(settings.compile)
     machine = {"device": hardware.name, "cpus": cpu_count(), "torch": str(torch.__version__), "compiles": not eager}
     chosen = settings.model_dump(include={"micro_batch", "deterministic", "recompute", "shard", "backend"})
     about["hardware"] = world.from_leader(lambda: machine | chosen | {"processes": world.size})

@@ -47,7 +47,7 @@ class Stepper:
         self.needs_tensors = bool(stage.updates) or any(runner.takes_step for runner in self.phases.values())
         self.needs_step = self.needs_tensors or any(callable(driver.schedule) for driver in self.drivers)
         self.told: tuple[int, ...] = ()
-        if not tiers.eager:
+        if not tiers.never:
             keep_in_place([entry for entry in stage.state.values() if isinstance(entry, Tensor)])
         if (size := memory.sizes.get(leg.prefix)) and size < leg.feed.largest:
             leg.feed.limit(size)
@@ -57,7 +57,7 @@ class Stepper:
     def take(self, pieces: Sequence[Piece], index: int, meter: Meter) -> None:
         if self.needs_step:
             self._follow_schedules(index)
-        if self.device.type == "cuda" and not self.tiers.eager:
+        if self.device.type == "cuda" and self.tiers.active:
             torch.compiler.cudagraph_mark_step_begin()
 
         means: dict[str, Tensor] = {}
@@ -71,8 +71,10 @@ class Stepper:
         for driver in self.drivers:
             if driver.is_scheduler:
                 driver.after_step(self.leg.epochs_at(index + 1) - self.leg.epochs_at(index))
-        if not self.tiers.eager:
+        if self.tiers.active:
             self._tell_tiers(meter)
+        elif self.tiers.surveying is not None:
+            self.tiers.decide(self.leg)
 
     def _follow_schedules(self, index: int) -> None:
         step = self.leg.step_at(index)
@@ -105,7 +107,7 @@ class Stepper:
                 )
             pieces, shrunk = feed.recut(pieces), True
             self.context.split_unasked = not self.leg.settings.micro_batch
-            self.tiers.resized(self.leg.prefix, feed, pieces)
+            self.tiers.resized(self.leg, pieces)
         if shrunk:
             self.memory.record(self.leg.prefix, feed.largest)
             self.journal.warn(
@@ -121,7 +123,7 @@ class Stepper:
         for update, captured in self.updates.items():
             if index % update.every == 0:
                 given = {} if isinstance(update.change, Average) else means
-                if self.tiers.eager or not captured(tuple(given), given):
+                if not (self.tiers.active and captured(tuple(given), given)):
                     self._update(update, given)
         restore_where_not_finite(before)
 

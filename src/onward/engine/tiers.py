@@ -1,70 +1,141 @@
 """Which batches take the compiled path. Each decision is made once, and travels in the checkpoints."""
 
-import hashlib
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
-from functools import lru_cache
 from typing import Any
 
 from onward.data.batches import layout
 from onward.data.feed import Feed, Piece
 from onward.engine.capture import COMPILER_FAILED
+from onward.engine.shapes import Outline, Varying, digest
+from onward.engine.timeline import Leg
+from onward.engine.worth import FEWEST_STEPS, SURELY_ENOUGH_STEPS, Extent, repays
 from onward.run.journal import Journal
 
 MOST_SHAPES = 64  # each keeps a program, and on a GPU a graph
+_ODD_SHAPES = 3  # more than a short last batch can cause
+_TOO_SHORT = "the run is too short to repay compilation; compile=true overrides this"
 
 
 class Tiers:
-    def __init__(self, eager: str | None, journal: Journal) -> None:
-        self.eager, self.journal = eager, journal  # `eager` is why nothing is compiled
+    def __init__(self, never: str | None, journal: Journal) -> None:
+        self.never, self.journal = never, journal  # `never` is why nothing can be compiled
         self.failures: dict[str, str] = {}  # why each function that could not be compiled was not
-        self.chosen: dict[str, list[str]] = {}  # the compiled layouts, for each stage and size of piece
-        self.layouts: list[str] = []
-        self.room = 0  # for layouts that are taken on as they come
+        # For each stage and size of piece:
+        self.chosen: dict[str, list[str]] = {}  # the layouts that have a program of their own
+        self.outlines: dict[str, list[Outline]] = {}  # the first distinct batches
+        # For each stage:
+        self.extents: dict[str, dict[str, Extent]] = {}  # by phase
 
-    def begin(self, stage: str, feed: Feed, batches: Iterator[list[Piece]]) -> Iterator[list[Piece]]:
+        self.active = False  # whether the present stage is compiled
+        self.surveying: dict[str, Extent] | None = None  # filled by the step that finds out
+        self.varying: Varying | None = None
+        self.key, self.room = "", 0  # room for layouts that are taken on as they come
+
+    def begin(self, leg: Leg, batches: Iterator[list[Piece]]) -> Iterator[list[Piece]]:
         """Compile for the shapes of the stage's first batch, unless the next ones show that shapes vary. Buckets have
         a bounded set of shapes, each of which is compiled when it first comes.
         """
-        key = f"{stage}{feed.largest}"
-        self.room = _room(feed) * (not self.eager)
+        feed, self.active, self.key = leg.feed, False, ""
+        if eager := self.never or (_TOO_SHORT if _steps_a_program(leg) < FEWEST_STEPS else None):
+            self.journal.once(f"Steps run eagerly: {eager}.")
+            return batches
+        self.key, self.room = f"{leg.prefix}{feed.largest}", _room(feed)
         if self.room:
-            self.chosen.setdefault(key, [])
-        if not self.eager and key not in self.chosen:
+            self.chosen.setdefault(self.key, [])
+        if self.key not in self.chosen:
             look_ahead = all(source.random_access for source in feed.sources.values())
             first = list(itertools.islice(batches, 3 if look_ahead else 1))
-            seen = [_digests(pieces) for pieces in first]
-            self.chosen[key] = seen[0] if all(layouts == seen[0] for layouts in seen) else []
+            self._choose(first, static=len({tuple(_digests(pieces)) for pieces in first}) == 1)
             batches = itertools.chain(first, batches)
-        self.layouts = [] if self.eager else self.chosen[key]
-        reason = self.eager or "batches differ in shape or hold Python values; pad them to one size to compile them"
-        self.journal.once("Compiling the step." if self.layouts or self.room else f"Steps run eagerly: {reason}.")
+        self._find_varying()
+        if leg.prefix in self.extents or _steps_a_program(leg) >= SURELY_ENOUGH_STEPS:
+            self.decide(leg)
+        else:
+            self.surveying = {}
         return batches
 
-    def resized(self, stage: str, feed: Feed, pieces: Sequence[Piece]) -> None:
-        self.room = self.room and _room(feed)
-        self.layouts = self.chosen[f"{stage}{feed.largest}"] = _digests(pieces) if self.layouts else []
+    def decide(self, leg: Leg) -> None:
+        """At the start of a stage, or after the step that surveyed it."""
+        if self.surveying is not None:
+            self.extents[leg.prefix], self.surveying = self.surveying, None
+        steps, device = _steps_a_program(leg), leg.feed.first.device.type
+        self.active = steps >= SURELY_ENOUGH_STEPS or repays(self.extents[leg.prefix].values(), steps, device)
+        if not self.active:
+            self.journal.once(f"Steps run eagerly: {_TOO_SHORT}.")
+        elif self.chosen[self.key] or self.room or self.varying:
+            self.journal.once(f"Compiling the step{', for sizes that vary' * bool(self.varying)}.")
+        else:
+            self.journal.once("Steps run eagerly: batches hold Python values or ragged lists; make tensors of them.")
+
+    def resized(self, leg: Leg, pieces: Sequence[Piece]) -> None:
+        if not self.key:
+            return
+        static, self.room = bool(self.chosen[self.key]), self.room and _room(leg.feed)
+        self.key, outlines = f"{leg.prefix}{leg.feed.largest}", self.outlines.get(self.key, [])
+        self._choose([pieces], static)
+        if not static:  # so the same sizes still count as varying
+            self.outlines[self.key] += outlines
+        self._find_varying()
+
+    def _choose(self, batches: Sequence[Sequence[Piece]], static: bool) -> None:
+        self.chosen[self.key] = _digests(batches[0]) if static else []
+        self.outlines[self.key] = list(dict.fromkeys(Outline.of(piece.batch) for pieces in batches for piece in pieces))
+
+    def _find_varying(self) -> None:
+        static = self.chosen[self.key] or self.room
+        self.varying = None if static else Varying.among(self.outlines.get(self.key, ()))
 
     def compiles(self, batch: Any) -> Hashable | None:
         """The batch's layout, if it is one that is compiled."""
-        if not (self.layouts or self.room):
+        if not self.active:
             return None
-        if (digest := _digest(shape := layout(batch))) not in self.layouts and len(self.layouts) < self.room:
-            self.layouts.append(digest)
-        if digest in self.layouts:
-            return shape
+        if (layouts := self.chosen[self.key]) or self.room:
+            if (known := digest(shape := layout(batch))) not in layouts and len(layouts) < self.room:
+                layouts.append(known)
+            if known in layouts:
+                return shape
+            self._meet_odd(Outline.of(batch))
+        elif not self.varying:
+            return None
+        if self.varying and self.varying.admits(Outline.of(batch)):
+            return self.varying
         self.journal.once(
             f"A batch that differs in shape from the first{f' {self.room}' * bool(self.room)} runs eagerly."
         )
         return None
 
+    def _meet_odd(self, outline: Outline) -> None:
+        """A stream that cannot be read ahead shows only now that its sizes vary."""
+        outlines, enough = self.outlines.setdefault(self.key, []), len(set(self.chosen[self.key])) + _ODD_SHAPES
+        if self.room or outline in outlines or len(outlines) >= enough:
+            return
+        outlines.append(outline)
+        if len(outlines) == enough and (varying := Varying.among(outlines)):
+            self.chosen[self.key], self.varying = [], varying
+            self.journal.once("Compiling the step, for sizes that vary.")
+
     def state_dict(self) -> dict[str, Any]:
-        lasting = {name: why for name, why in self.failures.items() if not why.startswith(COMPILER_FAILED)}
-        return {"failures": lasting, "layouts": self.chosen}
+        return {
+            "failures": {name: why for name, why in self.failures.items() if not why.startswith(COMPILER_FAILED)},
+            "layouts": self.chosen,
+            "outlines": {key: list(map(tuple, outlines)) for key, outlines in self.outlines.items()},
+            "extents": {stage: {name: tuple(e) for name, e in own.items()} for stage, own in self.extents.items()},
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.failures.update(state["failures"])
         self.chosen = state["layouts"]
+        for key, outlines in state.get("outlines", {}).items():
+            self.outlines[key] = [Outline(kind, tuple(map(tuple, sizes))) for kind, sizes in outlines]
+        for stage, extents in state.get("extents", {}).items():
+            self.extents[stage] = {name: Extent(*extent) for name, extent in extents.items()}
+
+
+def _steps_a_program(leg: Leg) -> float:
+    """With compile=true, as good as endless."""
+    auto = leg.settings.compile == "auto"
+    return (leg.stop - leg.start) / leg.feed.first.shape_count if auto else SURELY_ENOUGH_STEPS
 
 
 def _room(feed: Feed) -> int:
@@ -73,9 +144,4 @@ def _room(feed: Feed) -> int:
 
 
 def _digests(pieces: Sequence[Piece]) -> list[str]:
-    return [_digest(layout(piece.batch)) for piece in pieces]
-
-
-@lru_cache(maxsize=256)
-def _digest(shape: Hashable) -> str:
-    return hashlib.blake2b(repr(shape).encode(), digest_size=8).hexdigest()
+    return [digest(layout(piece.batch)) for piece in pieces]

@@ -1,0 +1,124 @@
+"""Contenders side by side. Each has a fresh process, and they take short turns, so that all meet the same machine.
+
+The first steps, which hold start-up and any compiling, are timed apart. Every contender compiles from an empty cache,
+except that the peers of a case share theirs.
+"""
+
+import contextlib
+import importlib
+import io
+import logging
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+import warnings
+from dataclasses import dataclass, field
+
+
+class Done(BaseException):
+    """Ends a contender, through any trainer's handlers."""
+
+
+class Stopwatch:
+    """Told of every step. Between turns, it holds the contender still."""
+
+    def __init__(self, pipe, warm_up, steps):
+        self.pipe, self.left, self.steps, self.losses = pipe, warm_up, steps, []
+        self.begin()
+
+    def begin(self):
+        """Start-up counts from here."""
+        self.began = time.perf_counter()
+
+    def tick(self, loss):
+        """`loss` is a scalar tensor, or a function that gives one."""
+        self.losses.append(loss if callable(loss) else loss.detach())
+        self.left -= 1
+        if self.left:
+            return
+        import torch
+
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - self.began
+        peak = torch.cuda.max_memory_allocated() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        losses = [float(loss() if callable(loss) else loss) for loss in self.losses]
+        self.pipe.send((seconds, statistics.fmean(losses), peak / 1e9))
+        if not self.pipe.recv():
+            raise Done
+        self.left, self.losses, self.began = self.steps, [], time.perf_counter()
+
+
+@dataclass
+class Entry:
+    """`function` is `module.name`, and gets the stopwatch, a folder and the `arguments`."""
+
+    name: str
+    function: str
+    arguments: tuple
+    start_up: float = 0
+    seconds: list = field(default_factory=list)  # of a step, in each turn
+    losses: list = field(default_factory=list)
+    peak: float = 0
+
+    @property
+    def ours(self):
+        return self.name.startswith("Onward")
+
+    @property
+    def median(self):
+        return statistics.median(self.seconds)
+
+
+def _contend(pipe, entry, warm_up, steps, cache):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    module, _, name = entry.function.rpartition(".")
+    function, quiet = getattr(importlib.import_module(module), name), io.StringIO()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stderr(quiet),
+        contextlib.redirect_stdout(quiet),
+        contextlib.suppress(Done),
+    ):
+        function(Stopwatch(pipe, warm_up, steps), folder, *entry.arguments)
+
+
+@contextlib.contextmanager
+def _started(entry, warm_up, steps, caches):
+    """Yields the function that gives the contender a turn."""
+    pipe, theirs = multiprocessing.Pipe()
+    cache = f"{caches}/{'onward' if entry.ours else 'peers'}"
+    process = multiprocessing.get_context("spawn").Process(target=_contend, args=(theirs, entry, warm_up, steps, cache))
+    process.start()
+    theirs.close()
+
+    def turn():
+        time.sleep(0.05)  # the threads of the last contender spin for a moment
+        pipe.send(True)
+        seconds, loss, entry.peak = pipe.recv()
+        entry.seconds.append(seconds / steps)
+        entry.losses.append(loss)
+
+    try:
+        entry.start_up = pipe.recv()[0]
+        yield turn
+        pipe.send(False)
+        process.join(60)
+    finally:
+        process.kill()
+
+
+def race(entries, warm_up, steps, turns, caches, together=True):
+    """Fills in the entries. Those too large to be in memory `together` take all their turns at once."""
+    for heat in [entries] if together else [[entry] for entry in entries]:
+        with contextlib.ExitStack() as stack:
+            waiting = [stack.enter_context(_started(entry, warm_up, steps, caches)) for entry in heat]
+            for turn in waiting * turns:
+                turn()
+    for entry in entries:
+        entry.start_up = max(0, entry.start_up - warm_up * entry.median)

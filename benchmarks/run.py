@@ -1,0 +1,157 @@
+"""Every benchmark, side by side with its peers:
+
+    python benchmarks/run.py                        # all that need no data of yours
+    python benchmarks/run.py small gpt --turns 9    # some of them
+    python benchmarks/run.py --data imm=cifar10.zip --data stylegan=cats.zip --device cuda
+
+A recipe's cases run if it has --data; UDA brings its own. With --device cuda, all use bf16 and the published batches.
+"""
+
+import argparse
+import importlib.metadata
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from race import Entry, race
+
+PEERS = ("plain loop", "Ignite", "Accelerate", "Trainer", "Lightning")
+#: The steps of a turn on a CPU.
+MODELS = {"small": 1000, "convnet": 30, "resnet": 2, "bert": 4, "gpt": 4}
+OTHERS = ("commands", "checkpoints", "two_processes")
+
+
+class Case(NamedTuple):
+    preset: str
+    steps: int
+    overrides: str = ""
+    on_cpu: str = ""  # what makes a published preset fit in two cores' patience
+    compiles: bool = False  # on a CPU
+
+
+IMAGES = "eval.features=null "
+RECIPES = {
+    "uda/small": Case("uda/small", 10),
+    "uda/imdb": Case("uda/imdb", 1, on_cpu="compile=false"),
+    "segmentation/small": Case("segmentation/small", 8, "head.kmeans_images=0"),
+    "segmentation/ade20k-gcu": Case("segmentation/ade20k-gcu", 1, "head.kmeans_images=0", "batch_size=2 compile=false"),
+    "stylegan/small": Case("stylegan/small", 32, IMAGES, compiles=True),
+    "stylegan/ada": Case(
+        "stylegan/ada",
+        16,
+        IMAGES + "batch_size=32 network.clamp=null",
+        "data.side=32 batch_size=4 precision=fp32 compile=false",
+    ),
+    "imm/small": Case("imm/small", 12, IMAGES, compiles=True),
+    "imm/cifar10": Case(
+        "imm/cifar10",
+        1,
+        IMAGES + "batch_size=128 method.half_target=true method.min_gap=1e-4",
+        "batch_size=8 precision=fp32 compile=false",
+    ),
+    "tables/small": Case("tables/small", 25),
+    "tables/pubtabnet": Case("tables/pubtabnet", 1, "backbone.pretrained=null", "images.pixels=200000 compile=false"),
+}
+
+
+def model_entries(name, device):
+    entries = [
+        Entry(peer + ", compiled" * compiled, "peers.peer", (peer, name, device, compiled))
+        for compiled in (False, True)
+        for peer in PEERS
+    ]
+    return [
+        *entries,
+        Entry("Onward, compile=false", "peers.onward_fit", (name, device, {"compile": False})),
+        Entry("Onward", "peers.onward_fit", (name, device, {})),
+    ]
+
+
+def recipe_entries(case, device, data):
+    gpu, recipe = device == "cuda", case.preset.partition("/")[0]
+    overrides = f"{case.overrides} device={device} {'precision=bf16' if gpu else case.on_cpu}".split()
+    overrides += [f"data.path={data}"] * bool(data)
+    entries = []
+    for compiled in (False, True)[: 1 + (recipe != "tables" and (gpu or case.compiles))]:
+        own, suffix = [*overrides, f"compile={compiled}"], ", compiled" * compiled
+        # torch.compile refuses the baseline's gradient penalties.
+        for last in () if compiled and recipe == "stylegan" else (False, True)[: 1 + (recipe != "uda")]:
+            name = f"Lightning{', channels-last' * last}{suffix}"
+            entries.append(Entry(name, "beside.baseline", (case.preset, own, last)))
+        entries.append(Entry(f"Onward{suffix}", "peers.onward_train", (case.preset, own)))
+    return entries
+
+
+def tabulate(name, entries):
+    """Prints the case's table, and returns its row of the summary."""
+    peer, ours = (min((e for e in entries if e.ours is side), key=lambda e: e.median) for side in (False, True))
+    print(f"\n| {name} | ms a step (range) | × the fastest peer | start-up and compiling, s | peak GB | mean loss |")
+    print("| --- " * 6 + "|")
+    for entry in entries:
+        speed = f"{_ms(entry.median)} ({_ms(min(entry.seconds))}–{_ms(max(entry.seconds))})"
+        rest = f"{entry.start_up:.1f} | {entry.peak:.2f} | {statistics.fmean(entry.losses):.3f}"
+        print(f"| {entry.name} | {speed} | {ratio(peer, entry):.2f} | {rest} |", flush=True)
+    theirs, own = (statistics.fmean(entry.losses) for entry in (peer, ours))
+    if abs(own - theirs) > 0.15 * abs(theirs):
+        print(f"The mean losses differ by over 15%: {own:.3g} against {theirs:.3g}. Check that the work is the same.")
+    ratios = [a / b for a, b in zip(peer.seconds, ours.seconds, strict=True)]
+    cells = f"{peer.name}, {_ms(peer.median)}", _ms(ours.median)
+    cells += f"{ratio(peer, ours):.2f} ({min(ratios):.2f}–{max(ratios):.2f})", f"{peer.peak:.2f} / {ours.peak:.2f}"
+    cells += (f"{peer.start_up:.0f} / {ours.start_up:.0f}",)
+    return ratio(peer, ours), f"| {name} | {' | '.join(cells)} |"
+
+
+def ratio(peer, entry):
+    return statistics.median(a / b for a, b in zip(peer.seconds, entry.seconds, strict=True))
+
+
+def _ms(seconds):
+    return f"{1000 * seconds:,.{max(0, 2 - (seconds >= 0.01) - (seconds >= 0.1))}f}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join([*MODELS, *RECIPES, *OTHERS]))
+    parser.add_argument("--data", action="append", default=[], metavar="RECIPE=PATH")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="the contenders whose name has one of these")
+    parser.add_argument("--cache", metavar="DIR", help="keep compiled code here, where each case starts from nothing")
+    options = parser.parse_args()
+    data, gpu = {"uda": None} | dict(given.split("=", 1) for given in options.data), options.device == "cuda"
+    possible = [*MODELS, *(name for name in RECIPES if name.partition("/")[0] in data), *OTHERS]
+    if unknown := set(options.cases) - set(possible):
+        parser.error(f"{unknown.pop()} is no case, or needs --data. These can run: {', '.join(possible)}")
+    packages = ("torch", "lightning", "transformers", "accelerate", "pytorch-ignite")
+    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages), f"on {options.device}")
+
+    summary = {}
+    for name in options.cases or possible:
+        if name in OTHERS:
+            given = [f"--device={options.device}", *options.data] if name == "commands" else []
+            subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), *given], check=True)
+            continue
+        if case := RECIPES.get(name):
+            entries, steps = recipe_entries(case, options.device, data[name.partition("/")[0]]), case.steps
+        else:
+            entries, steps = model_entries(name, options.device), MODELS[name]
+        entries = [e for e in entries if not options.only or any(part in e.name for part in options.only)]
+        large = bool(case and case.on_cpu)
+        steps, turns = (max(steps, 64), options.turns) if gpu else (steps, min(options.turns, 2 if large else 99))
+        with tempfile.TemporaryDirectory() as caches:
+            warm_up = 32 if gpu else 1 if large else max(4, steps // 2)
+            race(entries, warm_up, steps, turns, options.cache or caches, together=not (gpu or large))
+        summary[name] = tabulate(name, entries)
+
+    if summary:
+        print("\n| Case | The fastest peer, ms a step | Onward, ms | × (range) | Peak GB | Start-up, s |")
+        print("| --- " * 6 + "|", *(row for _, row in summary.values()), sep="\n")
+    if users := [summary[name][0] for name in MODELS if name in summary and name != "small"]:
+        print(f"\nUsers' models, in geometric mean: {statistics.geometric_mean(users):.2f}×")
+
+
+if __name__ == "__main__":
+    main()
