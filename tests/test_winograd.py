@@ -12,7 +12,8 @@ from onward import winograd
 
 @pytest.fixture(autouse=True)
 def on_any_cpu(monkeypatch):
-    monkeypatch.setattr(winograd, "_DIRECT_IS_QUICKER", False)
+    monkeypatch.setattr(winograd.Rate, "halved", False)
+    monkeypatch.setattr(winograd, "_NARROWEST", 80)
 
 
 def assert_alike(found, expected):

@@ -13,10 +13,12 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from onward.products import Rate
+
 _TILE, _PATCH = 4, 6
 _POINTS = (0, 0.75, -0.75, 1.5, -1.5)  # with infinity. They round less than whole numbers do
-# With AVX-512, torch's convolutions can have twice the rate of its matrix products, and then nothing is gained.
-_DIRECT_IS_QUICKER = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Transforms are bound by memory, so quicker arithmetic needs wider layers to hide them.
+_NARROWEST = 112 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 80
 
 
 def _transforms() -> tuple[Tensor, Tensor, Tensor]:
@@ -61,17 +63,12 @@ _remembered_rows = lru_cache(maxsize=16)(_rows)
 
 def _pays(x: Tensor, out: int, dilation: int) -> bool:
     """Transforming the patches must be cheap beside the products, and so must transforming the kernels."""
-    if (
-        _DIRECT_IS_QUICKER
-        or not x.is_cpu
-        or x.dtype != torch.float32
-        or x.ndim != 4
-        or torch.is_autocast_enabled("cpu")
-    ):
+    if Rate.halved or not x.is_cpu or x.dtype != torch.float32 or x.ndim != 4 or torch.is_autocast_enabled("cpu"):
         return False
     (count, channels, height, width), span = x.shape, _TILE * dilation
     covered = math.ceil(height / span) * math.ceil(width / span) * span**2
-    return channels * out >= 40 * (channels + out) and count * height * width >= 512 and covered <= 1.6 * height * width
+    wide = 2 * channels * out >= _NARROWEST * (channels + out)
+    return wide and count * height * width >= 512 and covered <= 1.6 * height * width
 
 
 def convolve(x: Tensor, weight: Tensor, dilation: int = 1, bias: Tensor | None = None, padded: bool = False) -> Tensor:

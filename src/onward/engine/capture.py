@@ -8,7 +8,7 @@ each layout that its caller names, and a failure is final and is stored with the
 import contextlib
 import re
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -83,6 +83,7 @@ class _Program:
             return self.compiled(self.function, *arguments)
         with (
             pulse.patient(),
+            _kernels_searched(self.graphs),
             torch._dynamo.config.patch(trace_autograd_ops=True),
             torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
         ):
@@ -114,6 +115,18 @@ class _Program:
             return lowered(*values)
 
         return run
+
+
+@contextlib.contextmanager
+def _kernels_searched(fixed_on_gpu: bool) -> Iterator[None]:
+    """cuDNN times its kernels for a program's shapes and remembers the best, without doing so for every other shape."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark
+    cudnn.benchmark = before or (fixed_on_gpu and not torch.are_deterministic_algorithms_enabled())
+    try:
+        yield
+    finally:
+        cudnn.benchmark = before
 
 
 def _changes_python_objects() -> bool:

@@ -15,9 +15,9 @@ import torch
 from onward.cluster.placement import Placement, cpu_count
 from onward.data.seeding import generators_preserved
 from onward.engine.allocator import freed_memory_kept
-from onward.engine.products import quick_products
 from onward.errors import OnwardError
 from onward.precision import tf32
+from onward.products import quick_products
 from onward.settings import Settings
 
 HALF_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}

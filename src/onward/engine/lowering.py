@@ -53,3 +53,30 @@ def _bias_apart(match: Match, *operands: Any, **factors: Any) -> None:
     """The bias joins the kernel that follows, where `addmm` would first spread it over the result."""
     if not factors and match.output_node().meta["val"].dtype == torch.float32:
         match.replace_by_example(lambda bias, first, second: first @ second + bias, operands)
+
+
+@torch.library.custom_op("onward::unpool", mutates_args=())
+def _unpool(gradient: Tensor, indices: Tensor, height: int, width: int) -> Tensor:
+    """Adds each gradient at its index, with the channels last. Of the input, torch's kernel needs only the shape."""
+    like = _unpooled(gradient, indices, height, width)
+    given = (each.contiguous().movedim(3, 1) for each in (gradient, like, indices))
+    return aten.adaptive_max_pool2d_backward(*given).movedim(1, 3).contiguous()
+
+
+def _unpooled(gradient: Tensor, indices: Tensor, height: int, width: int) -> Tensor:
+    return gradient.new_empty(gradient.shape[0], height, width, gradient.shape[3])
+
+
+_unpool.register_fake(_unpooled)
+
+
+@_late.of(aten.max_pool2d_with_indices_backward.default)
+def _unpool_with_torch(match: Match, gradient: Any, x: Any, *options: Any) -> None:
+    """Inductor's own loop searches the windows, one value at a time."""
+
+    def unpool(gradient: Tensor, x: Tensor, indices: Tensor) -> Tensor:
+        last = (each.movedim(1, 3).contiguous() for each in (gradient, indices))
+        return _unpool(*last, *x.shape[2:]).movedim(3, 1)
+
+    if x.meta["val"].ndim == 4:
+        match.replace_by_example(unpool, [gradient, x, options[-1]])

@@ -22,9 +22,13 @@ _BLOCKWISE = ("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_produc
 _BACKENDS: Any = torch.backends
 
 
-def mkl_is_slow() -> bool:
+def _mkl_is_slow() -> bool:
     found = getattr(torch.cpu, "get_capabilities", dict)()
     return "AMD" in found.get("cpu_name", "") and bool(found.get("avx512_bf16")) and _BACKENDS.mkl.is_available()
+
+
+class Rate:
+    halved = _mkl_is_slow()
 
 
 @contextlib.contextmanager
@@ -33,7 +37,7 @@ def quick_products(weights: Iterable[Tensor]) -> Iterator[None]:
     switches = _BACKENDS.mkldnn.matmul, _BACKENDS.cuda.matmul
     before = [switch.fp32_precision for switch in switches]
     gains = any(weight.ndim > 1 and weight.numel() >= _SMALLEST_GAINING for weight in weights)
-    if not (gains and mkl_is_slow() and set(before) <= {"none", "ieee"}) or torch.cuda.device_count():
+    if not (gains and Rate.halved and set(before) <= {"none", "ieee"}) or torch.cuda.device_count():
         yield
         return
     with contextlib.ExitStack() as undo:
@@ -43,6 +47,8 @@ def quick_products(weights: Iterable[Tensor]) -> Iterator[None]:
         torch.set_float32_matmul_precision("medium")  # not oneDNN's switch alone, after which reading this one fails
         if _is_exact():
             undo.enter_context(_blockwise_with_mkl())
+            undo.callback(setattr, Rate, "halved", True)
+            Rate.halved = False
         else:
             undo.close()
         yield
