@@ -21,6 +21,7 @@ from race import Entry, race
 PEERS = ("plain loop", "Ignite", "Accelerate", "Trainer", "Lightning")
 #: The steps of a turn on a CPU.
 MODELS = {"small": 1000, "convnet": 30, "resnet": 2, "bert": 4, "gpt": 4}
+AGAIN = "Onward, started again"  # which finds its compiled code
 OTHERS = ("commands", "checkpoints", "two_processes")
 
 
@@ -67,6 +68,7 @@ def model_entries(name, device):
         *entries,
         Entry("Onward, compile=false", "peers.onward_fit", (name, device, {"compile": False})),
         Entry("Onward", "peers.onward_fit", (name, device, {})),
+        Entry(AGAIN, "peers.onward_fit", (name, device, {})),
     ]
 
 
@@ -87,7 +89,8 @@ def recipe_entries(case, device, data):
 
 def tabulate(name, entries):
     """Prints the case's table, and returns its row of the summary."""
-    peer, ours = (min((e for e in entries if e.ours is side), key=lambda e: e.median) for side in (False, True))
+    first = [entry for entry in entries if entry.name != AGAIN]
+    peer, ours = (min((e for e in first if e.ours is side), key=lambda e: e.median) for side in (False, True))
     print(f"\n| {name} | ms a step (range) | × the fastest peer | start-up and compiling, s | peak GB | mean loss |")
     print("| --- " * 6 + "|")
     for entry in entries:
@@ -100,7 +103,8 @@ def tabulate(name, entries):
     ratios = [a / b for a, b in zip(peer.seconds, ours.seconds, strict=True)]
     cells = f"{peer.name}, {_ms(peer.median)}", _ms(ours.median)
     cells += f"{ratio(peer, ours):.2f} ({min(ratios):.2f}–{max(ratios):.2f})", f"{peer.peak:.2f} / {ours.peak:.2f}"
-    cells += (f"{peer.start_up:.0f} / {ours.start_up:.0f}",)
+    again = "".join(f", again {entry.start_up:.1f}" for entry in entries if entry.name == AGAIN)
+    cells += (f"{peer.start_up:.0f} / {ours.start_up:.0f}{again}",)
     return ratio(peer, ours), f"| {name} | {' | '.join(cells)} |"
 
 

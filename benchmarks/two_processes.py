@@ -1,7 +1,7 @@
 """Two CPU processes, against plain DistributedDataParallel: python benchmarks/two_processes.py
 
 Both get the same model, data, global batch, fused AdamW and clipping, on one thread for each process, under one
-torchrun. The clock is that of small_job.py.
+torchrun.
 """
 
 import argparse
@@ -12,17 +12,40 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 
+import models
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from small_job import WARM_UP, Stopwatch, job, loss
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 import onward
 
+WARM_UP = 200
 #: The width of the MLP, the global batch, and the steps that are timed.
 JOBS = {"small job": (256, 64, 1800), "wide MLP, 4.3M parameters": (2048, 256, 100)}
+
+
+class Stopwatch:
+    def __init__(self, steps):
+        self.steps, self.marks = steps, []
+
+    def tick(self, step=None):
+        """Also serves as Onward's schedule, which is called once a step."""
+        self.marks.append(time.perf_counter())
+        return 1.0
+
+
+def job(width):
+    torch.manual_seed(0)
+    made = models.small(False, None, width)
+    return made.model, made.data, made.optimizer()
+
+
+def loss(model, batch):
+    return onward.Mean(models.classify(model, batch, "none"))
 
 
 def with_ddp(model, data, optimizer, batch_size, watch, folder):
@@ -36,7 +59,7 @@ def with_ddp(model, data, optimizer, batch_size, watch, folder):
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             watch.tick()
-            if watch.done == watch.steps:
+            if len(watch.marks) == watch.steps:
                 return
 
 
@@ -44,7 +67,7 @@ def with_onward(compile):
     def run(model, data, optimizer, batch_size, watch, folder):
         settings = {"steps": watch.steps, "batch_size": batch_size, "clip": 1.0, "device": "cpu", "compile": compile}
         with contextlib.redirect_stderr(io.StringIO()):
-            onward.fit(model, loss, data, optimizer, scheduler=watch.constant_rate, out=folder, **settings)
+            onward.fit(model, loss, data, optimizer, scheduler=watch.tick, out=folder, **settings)
 
     return run
 
@@ -70,8 +93,8 @@ def main():
         for turn in range(options.rounds):
             for number, (name, contender) in enumerate(CONTENDERS.items()):
                 watch = Stopwatch(WARM_UP + steps)
-                contender(*job("cpu", width), batch_size, watch, f"{options.folder}/{width}-{turn}-{number}")
-                times[name].append(1000 / watch.steps_per_second)
+                contender(*job(width), batch_size, watch, f"{options.folder}/{width}-{turn}-{number}")
+                times[name].append(1000 * (watch.marks[-1] - watch.marks[-1 - steps]) / steps)
         ddp = statistics.median(times["DDP"])
         cells = [
             f"{statistics.median(t):.2f} ({min(t):.2f}–{max(t):.2f}), {ddp / statistics.median(t):.2f}×"

@@ -1,6 +1,7 @@
 """The compiled tiers against the eager one."""
 
 import random
+from functools import partial
 
 import jobs
 import numpy as np
@@ -170,10 +171,93 @@ def test_a_short_last_batch_runs_eagerly_even_when_a_restart_meets_it_first():
     assert jobs.log("unbroken").count("differs in shape") == 1
 
 
-def test_varying_shapes_are_not_compiled():
+def texts(**settings):
+    """Each batch is padded to its longest. One has a single token, which the program is not made for."""
+    generator = torch.Generator().manual_seed(0)
+    rows = [torch.randint(1, 9, (n,), generator=generator) for n in (3, 5, 2, 7, 4, 2, 1, 1, 9, 3, 6, 6, 2, 8, 3, 2)]
+    pad = partial(nn.utils.rnn.pad_sequence, batch_first=True)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(9, 8), nn.Tanh(), nn.Linear(8, 2))
+    given = {"data": rows, "collate": pad, "shuffle": False}
+    if settings.pop("loader", False):
+        given = {"data": torch.utils.data.DataLoader(rows, 2, collate_fn=pad)}
+    loss = settings.pop("loss", lambda model, batch: Mean(model(batch).square().sum(2), mask=batch > 0))
+    jobs.fit(model, loss, batch_size=2, steps=14, log_every=1, save_every=2, **given | settings)
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The inputs' shapes of each graph that is captured. Nothing is lowered, which is what takes time."""
+    captured = []
+
+    def lower(graph, inputs, _):
+        captured.append([tuple(value.shape) for value in inputs if isinstance(value, torch.Tensor)])
+        return graph
+
+    monkeypatch.setattr("onward.engine.lowering.lower", lower)
+    return captured
+
+
+def test_padded_batches_share_one_program_which_a_restart_finds_the_same():
+    texts(compile=False, out="eager")
+    texts(compile=True, out="unbroken")
+    assert "for sizes that vary" in jobs.log("unbroken") and "compiled whole" in jobs.log("unbroken")
+    jobs.assert_close("unbroken", "eager")
+    jobs.crashing(texts, at=8, compile=True)
+    texts(compile=True)
+    jobs.assert_identical("run", "unbroken")
+
+
+def test_a_restart_compiles_for_the_same_example_and_no_size_compiles_again(programs):
+    jobs.crashing(texts, at=6, compile=True)
+    texts(compile=True)
+    assert len(programs) == 2 and programs[0] == programs[1] and (2, 7) in programs[0]
+
+
+def test_a_data_loader_whose_sizes_vary_is_compiled_twice_at_most(programs):
+    texts(compile=True, loader=True)
+    texts(compile=False, loader=True, out="eager")
+    assert len(programs) == 2 and "for sizes that vary" in jobs.log()
+    jobs.assert_close("run", "eager")
+
+
+def test_a_loss_that_branches_on_a_varying_size_goes_on_eagerly(programs):
+    def loss(model, batch):
+        return Mean(model(batch).square() if batch.shape[1] < 8 else model(batch).abs())
+
+    texts(compile=True, loss=loss)
+    texts(compile=False, loss=loss, out="eager")
+    assert len(programs) == 1 and "branches on a size" in jobs.log()
+    jobs.assert_close("run", "eager")
+
+
+def test_ragged_batches_are_not_compiled():
     data = [torch.randn(n, 4) for n in range(1, 40)]
-    jobs.fit(loss=lambda model, batch: Mean(model(batch).square()), data=data, collate=torch.cat, compile=True)
-    assert "batches differ in shape" in jobs.log()
+    jobs.fit(loss=lambda model, batch: Mean(model(torch.cat(batch)).square()), data=data, batch_size=20, compile=True)
+    assert "ragged lists" in jobs.log()
+
+
+def test_a_transformers_model_is_captured(programs):
+    from transformers import BertConfig, BertModel
+
+    model = BertModel(BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8))
+    jobs.fit(model, lambda m, ids: Mean(m(ids).pooler_output), torch.randint(9, (8, 5)), steps=2, compile=True)
+    assert "compiled whole" in jobs.log() and len(programs) == 1
+
+
+def test_pooling_has_torchs_gradient_with_overlaps_ties_and_odd_sizes():
+    def job(**settings):
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            nn.Conv2d(1, 3, 1), nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(12, 2)
+        )
+        data = torch.randint(3, (16, 1, 9, 7)).float()
+        jobs.fit(model, lambda m, x: Mean(m(x).square()), data, torch.optim.SGD(model.parameters(), 0.1), **settings)
+
+    job(compile=True)
+    job(compile=False, out="eager")
+    assert "compiled whole" in jobs.log()
+    jobs.assert_close("run", "eager")
 
 
 def test_without_a_compiler_training_is_eager(monkeypatch):
@@ -182,10 +266,22 @@ def test_without_a_compiler_training_is_eager(monkeypatch):
     assert "no-such-compiler was not found" in jobs.log()
 
 
-def test_auto_compiles_long_runs_only():
-    jobs.fit(out="short")
-    jobs.crashing(jobs.fit, at=2, steps=10_000)
-    assert "too short" in jobs.log("short") and "compiled whole" in jobs.log()
+@pytest.mark.parametrize(
+    ("steps", "width", "compiles"), [(100, 4096, False), (20_000, 1, False), (20_000, 4096, True), (60_000, 1, True)]
+)
+def test_auto_compiles_what_repays_it(programs, steps, width, compiles):
+    def loss(model, batch):
+        return Mean(model(batch[0])[..., None].repeat(1, 1, 64 * width).sin())
+
+    jobs.crashing(jobs.fit, at=3, loss=loss, steps=steps)
+    assert len(programs) == compiles and ("too short" in jobs.log()) != compiles
+
+
+def test_a_restart_does_not_survey_again(programs, monkeypatch):
+    monkeypatch.setattr("onward.engine.tiers.repays", lambda extents, *_: any(e.operations for e in extents))
+    jobs.crashing(jobs.fit, at=4, steps=1000, save_every=2)
+    jobs.crashing(jobs.fit, at=4, steps=1000, save_every=2)  # which takes one step
+    assert len(programs) == 2
 
 
 def test_a_model_that_the_user_compiled_is_saved_with_plain_keys():  # pitfall 7

@@ -6,6 +6,7 @@ the passes over memory; it takes a fixed time, and more for each operation.
 """
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -14,10 +15,12 @@ from torch import Tensor
 #: Below this many steps nothing is compiled, and from that many on all is, without counting.
 FEWEST_STEPS, SURELY_ENOUGH_STEPS = 200, 50_000
 
-_COMPILING_SECONDS, _COMPILING_SECONDS_AN_OPERATION = 18, 0.15
+_COMPILING_SECONDS, _COMPILING_SECONDS_AN_OPERATION = 18, 0.2
 _SAVED_AN_OPERATION = 25e-6
 _SAVED_AN_ELEMENT = {"cpu": 2e-10, "cuda": 4e-12}  # a GPU's is 8 bytes at 2 TB/s
 _MARGIN = 1.5  # as the prices are rough, and it is better to gain nothing than to lose
+#: Weights and views, which take no pass over memory.
+_FREE = re.compile(r".*AccumulateGrad|(T|Transpose|Permute|(Unsafe)?View|Expand|Slice|Select|Unbind|Split)Backward")
 
 
 class Extent(NamedTuple):
@@ -35,9 +38,8 @@ class Extent(NamedTuple):
             if (node := pending.pop()) is not None and node not in seen:
                 seen.add(node)
                 pending += [following for following, _ in node.next_functions]
-                elements += sum(
-                    math.prod(result.shape) for result in node._input_metadata if not result.is_nested_tensor
-                )
+                results = () if _FREE.match(node.name()) else node._input_metadata
+                elements += sum(math.prod(result.shape) for result in results if not result.is_nested_tensor)
         return cls(len(seen), elements, passes)
 
 
