@@ -46,7 +46,7 @@ class Stopwatch:
         seconds = time.perf_counter() - self.began
         peak = torch.cuda.max_memory_allocated() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         losses = [float(loss() if callable(loss) else loss) for loss in self.losses]
-        self.pipe.send((seconds, statistics.fmean(losses), peak / 1e9))
+        self.pipe.send((seconds, losses, peak / 1e9))
         if not self.pipe.recv():
             raise Done
         self.left, self.losses, self.began = self.steps, [], time.perf_counter()
@@ -100,12 +100,12 @@ def _started(entry, warm_up, steps, caches):
     def turn():
         time.sleep(0.05)  # the threads of the last contender spin for a moment
         pipe.send(True)
-        seconds, loss, entry.peak = pipe.recv()
+        seconds, losses, entry.peak = pipe.recv()
         entry.seconds.append(seconds / steps)
-        entry.losses.append(loss)
+        entry.losses += losses
 
     try:
-        entry.start_up = pipe.recv()[0]
+        entry.start_up, entry.losses, _ = pipe.recv()
         yield turn
         pipe.send(False)
         process.join(60)

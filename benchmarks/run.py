@@ -9,6 +9,7 @@ A recipe's cases run if it has --data; UDA brings its own. With --device cuda, a
 
 import argparse
 import importlib.metadata
+import math
 import statistics
 import subprocess
 import sys
@@ -95,11 +96,13 @@ def tabulate(name, entries):
     print("| --- " * 6 + "|")
     for entry in entries:
         speed = f"{_ms(entry.median)} ({_ms(min(entry.seconds))}–{_ms(max(entry.seconds))})"
-        rest = f"{entry.start_up:.1f} | {entry.peak:.2f} | {statistics.fmean(entry.losses):.3f}"
+        rest = f"{entry.start_up:.1f} | {entry.peak:.2f} | {statistics.fmean(entry.losses):.3g}"
         print(f"| {entry.name} | {speed} | {ratio(peer, entry):.2f} | {rest} |", flush=True)
+    # Each trainer has its own order of samples and its own dropout masks, so the losses can only agree as draws do.
     theirs, own = (statistics.fmean(entry.losses) for entry in (peer, ours))
-    if abs(own - theirs) > 0.15 * abs(theirs):
-        print(f"The mean losses differ by over 15%: {own:.3g} against {theirs:.3g}. Check that the work is the same.")
+    error = math.hypot(*(statistics.stdev(entry.losses) / len(entry.losses) ** 0.5 for entry in (peer, ours)))
+    verdict = "agree" if abs(own - theirs) <= max(3 * error, 0.05 * abs(theirs)) else "DIFFER"
+    print(f"\nThe mean losses {verdict}: {own:.3g} against {theirs:.3g}, with a standard error of {error:.2g}.")
     ratios = [a / b for a, b in zip(peer.seconds, ours.seconds, strict=True)]
     cells = f"{peer.name}, {_ms(peer.median)}", _ms(ours.median)
     cells += f"{ratio(peer, ours):.2f} ({min(ratios):.2f}–{max(ratios):.2f})", f"{peer.peak:.2f} / {ours.peak:.2f}"

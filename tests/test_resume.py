@@ -14,8 +14,9 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, ReduceLROnPlateau
 from torch.utils.data import Dataset
 
 from onward import OnwardError
-from onward.run.checkpoint import Part, checkpoints_in, seal, write_parts
+from onward.run.checkpoint import checkpoints_in, seal
 from onward.run.packing import pack
+from onward.run.tensors import Part, write_parts
 
 
 @pytest.mark.parametrize("at", [1, 15, 17, 26, 40])

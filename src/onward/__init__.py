@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from onward.buckets import Buckets as Buckets
     from onward.engine.loop import Result as Result
     from onward.engine.start import train as train
+    from onward.errors import BadFiles as BadFiles
     from onward.errors import Interrupted as Interrupted
     from onward.errors import OnwardError as OnwardError
     from onward.measures import Mean as Mean
@@ -29,19 +30,21 @@ if TYPE_CHECKING:
     from onward.settings import Listed as Listed
     from onward.settings import Section as Section
     from onward.short import fit as fit
+    from onward.trained import load as load
 
 _HOMES = {
     "average": ["ema"],
     "buckets": ["Buckets"],
     "engine.loop": ["Result"],
     "engine.start": ["train"],
-    "errors": ["Interrupted", "OnwardError"],
+    "errors": ["BadFiles", "Interrupted", "OnwardError"],
     "measures": ["Mean", "Sum"],
     "picture": ["Picture"],
     "plan": ["Eval", "Phase", "Seeds", "Stage", "Step", "Stream", "Update"],
     "recipe": ["Recipe"],
     "settings": ["Listed", "Section"],
     "short": ["fit"],
+    "trained": ["load"],
 }
 _MODULES = ("keyed", "winograd")
 __all__ = [*_MODULES, *(name for names in _HOMES.values() for name in names)]

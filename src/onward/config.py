@@ -12,6 +12,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import YAMLError
 
+from onward import references
+from onward.catalogue import entries
 from onward.errors import OnwardError
 from onward.settings import LENGTHS, Model, validate
 
@@ -32,8 +34,9 @@ class Config:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.origins: dict[str, str] = {}
+        self.referring: set[str] = set()  # the keys from YAML files, in whose values ${key} stands for another's
 
-    def set(self, key: str, value: Any, origin: str) -> None:
+    def put(self, key: str, value: Any, origin: str, refers: bool = False) -> None:
         if value is None and any(other.startswith(f"{key}.") for other in self.values):
             return  # a heading with nothing under it
         rivals = LENGTHS if key in LENGTHS and value is not None else ()
@@ -41,23 +44,24 @@ class Config:
             if other in rivals or other.startswith(f"{key}.") or key.startswith(f"{other}."):
                 del self.values[other]
         self.values[key], self.origins[key] = value, origin
+        (self.referring.add if refers else self.referring.discard)(key)
 
-    def merge(self, values: Mapping[str, Any], origin: str, prefix: str = "") -> "Config":
+    def merge(self, values: Mapping[str, Any], origin: str, prefix: str = "", refers: bool = False) -> "Config":
         for key, value in values.items():
             lines = getattr(getattr(values, "lc", None), "data", None) or {}
             place = f"{origin}, line {lines[key][0] + 1}" if key in lines else origin
             if isinstance(value, Mapping):
-                self.merge(value, origin, f"{prefix}{key}.")
+                self.merge(value, origin, f"{prefix}{key}.", refers)
             elif not prefix and key in LENGTHS and sum(values.get(name) is not None for name in LENGTHS) > 1:
                 raise OnwardError(f"{place}: give the length as only one of steps, samples and epochs.")
             else:
-                self.set(f"{prefix}{key}", value, place)
+                self.put(f"{prefix}{key}", value, place, refers)
         return self
 
     def read(self, name: str, folder: Path = Path(), chain: tuple[Path, ...] = ()) -> "Config":
         """Add a preset, a YAML file after whatever it extends, or a recipe class."""
         if _is_python(name):
-            self.set("recipe", _anchored(name, folder), name)
+            self.put("recipe", _anchored(name, folder), name)
             return self
         path = folder / Path(name).expanduser()
         path = path if path.is_file() else presets().get(name.lower(), path)
@@ -75,7 +79,7 @@ class Config:
             self.read(str(base), path.parent, (*chain, path))
         if _is_python(str(values.get("recipe"))):
             values["recipe"] = _anchored(values["recipe"], path.parent)
-        return self.merge(values, str(path))
+        return self.merge(values, str(path), refers=True)
 
     def override(self, assignments: Sequence[str]) -> "Config":
         values: dict[str, Any] = {}
@@ -91,13 +95,37 @@ class Config:
 
     def recipe(self) -> tuple["Recipe", str]:
         """The typed settings, and the name by which to find their class again."""
+        return self.typed(self.recipe_class(), without="recipe"), str(self.values["recipe"])
+
+    def recipe_class(self) -> type["Recipe"]:
         if not (name := self.values.get("recipe")):
             raise OnwardError("The settings name no recipe. Add `extends: <preset>` or `recipe: file.py:name`.")
-        return self.typed(_recipe_class(str(name)), without="recipe"), str(name)
+        return _recipe_class(str(name))
+
+    def resolved(self, model: type[Model]) -> dict[str, Any]:
+        """The values, with references replaced."""
+        return references.resolved(self.values, self.referring, self.origins, model)
+
+    def without_secrets(self) -> "Config":
+        """For saved settings, which hold asterisks in their place."""
+        for entry in entries(self.recipe_class()):
+            if entry.secret:
+                self.values.pop(entry.key, None)
+        return self
+
+    def as_plain(self) -> dict[str, Any]:
+        """For another process, as JSON. It holds any secrets."""
+        return {"values": self.values, "referring": sorted(self.referring)}
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Config":
+        config = cls().merge(plain["values"], "the given settings")
+        config.referring = set(plain["referring"])
+        return config
 
     def typed(self, model: type[Model], without: str = "") -> Model:
         nested: dict[str, Any] = {}
-        for key, value in self.values.items():
+        for key, value in self.resolved(model).items():
             *sections, last = key.split(".")
             target = nested
             for section in sections:
@@ -105,6 +133,11 @@ class Config:
             target[last] = value
         nested.pop(without, None)
         return validate(model, nested, self.origins)
+
+
+def run_name(config: str) -> str:
+    name = config.rpartition(":")[2] if ".py:" in config else Path(config).stem if Path(config).is_file() else config
+    return name.lower()
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -2,78 +2,100 @@
 
 Torch gives float32 products to MKL, which leaves AVX-512 unused on such a processor and so takes over twice as long as
 oneDNN. The one way to have oneDNN take them is to allow it bfloat16, an offer that it takes up only with Intel's AMX.
-So the switch is thrown by rule, and a product that needs all 24 bits confirms that nothing is lost.
+So that is allowed for the length of each product that gains, once one that needs all 24 bits has come out exact.
 """
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-#: A call to oneDNN costs some 10 µs more, which only a model with a weight of this many entries earns back.
-_SMALLEST_GAINING = 2**14
-#: These call the products on small blocks, where MKL is the quicker.
+#: oneDNN makes a kernel for each new shape, in about the time that MKL needs for this many multiplications.
+_LARGE_PRODUCT = 2**26
+#: Calling it then costs some 10 µs more than calling MKL.
+_LARGE_REPEATED_PRODUCT = 2**20
+#: Looking at a product's size costs microseconds, which a model without a weight of this many entries never earns back.
+_LARGE_WEIGHT = 2**14
+#: Each product, and where its first factor is among the arguments. Compiled code calls other forms of them.
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
+_WRITTEN = _PRODUCTS | {"linear": 0, "matmul": 0}
+#: These multiply small blocks, which MKL does sooner.
 _BLOCKWISE = ("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention_for_cpu_backward")
 
 _BACKENDS: Any = torch.backends
 
 
 def _mkl_is_slow() -> bool:
-    found = getattr(torch.cpu, "get_capabilities", dict)()
+    found: Any = getattr(torch.cpu, "get_capabilities", dict)()
     return "AMD" in found.get("cpu_name", "") and bool(found.get("avx512_bf16")) and _BACKENDS.mkl.is_available()
 
 
 class Rate:
-    halved = _mkl_is_slow()
+    halved = _mkl_is_slow()  # whether large products now run at half the processor's rate
+    restored = False  # whether they would, but for `quick_products`
 
 
 @contextlib.contextmanager
 def quick_products(weights: Iterable[Tensor]) -> Iterator[None]:
-    """Does nothing if the user chose a precision, or if there is a GPU, to which the switch would allow TF32."""
-    switches = _BACKENDS.mkldnn.matmul, _BACKENDS.cuda.matmul
-    before = [switch.fp32_precision for switch in switches]
-    gains = any(weight.ndim > 1 and weight.numel() >= _SMALLEST_GAINING for weight in weights)
-    if not (gains and Rate.halved and set(before) <= {"none", "ieee"}) or torch.cuda.device_count():
+    """Does nothing if the user has chosen a precision for products."""
+    gains = Rate.halved and any(weight.ndim > 1 and weight.numel() >= _LARGE_WEIGHT for weight in weights)
+    if not (gains and _BACKENDS.mkldnn.matmul.fp32_precision in ("none", "ieee") and _is_exact()):
         yield
         return
-    with contextlib.ExitStack() as undo:
-        for switch, value in zip(switches, before, strict=True):
-            undo.callback(setattr, switch, "fp32_precision", value)
-        undo.callback(torch.set_float32_matmul_precision, "highest")
-        torch.set_float32_matmul_precision("medium")  # not oneDNN's switch alone, after which reading this one fails
-        if _is_exact():
-            undo.enter_context(_blockwise_with_mkl())
-            undo.callback(setattr, Rate, "halved", True)
-            Rate.halved = False
-        else:
-            undo.close()
-        yield
+    kernel = partial(torch.library.get_kernel, dispatch_key="CPU")
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
+            for name, first in _PRODUCTS.items():
+                library.impl(name, _by_size(kernel(f"aten::{name}").call_boxed, first), "CPU", with_keyset=True)
+            for name in _BLOCKWISE:
+                library.impl(name, partial(_at, "ieee", kernel(f"aten::{name}").call_boxed), "CPU", with_keyset=True)
+        Rate.halved, Rate.restored = False, True
+        try:
+            yield
+        finally:
+            Rate.halved, Rate.restored = True, False
+
+
+def gain_in(graph: torch.fx.Graph) -> bool:
+    """Whether a captured program's products gain, taken together. Its shapes repeat, so far smaller ones do."""
+    sizes = []
+    for node in graph.nodes:
+        first = _WRITTEN.get(getattr(node.target, "__name__", str(node.target)))
+        if first is not None and node.op.startswith("call") and len(node.args) > first:
+            factor, result = (each.meta["example_value"] for each in (node.args[first], node))
+            sizes.append(result.numel() * factor.shape[-1])
+    varying = not all(isinstance(size, int) for size in sizes)
+    return Rate.restored and (varying or sum(sizes) >= _LARGE_REPEATED_PRODUCT * len(sizes))
+
+
+def with_onednn(function: Callable[..., Any], *arguments: Any) -> Any:
+    return _at("bf16", function, *arguments)
+
+
+def _by_size(kernel: Callable[..., Tensor], first: int) -> Callable[..., Tensor]:
+    def product(keys: Any, *arguments: Any, **options: Any) -> Tensor:
+        second = arguments[first + 1]
+        if not second.ndim or arguments[first].numel() * second.shape[-1] < _LARGE_PRODUCT:
+            return kernel(keys, *arguments, **options)
+        return _at("bf16", kernel, keys, *arguments, **options)
+
+    return product
+
+
+def _at(precision: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    before = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
+    torch._C._set_fp32_precision_setter("mkldnn", "matmul", precision)
+    try:
+        return function(*arguments, **options)
+    finally:
+        torch._C._set_fp32_precision_setter("mkldnn", "matmul", before)
 
 
 def _is_exact() -> bool:
     values = torch.linspace(1, 2, 256 * 256, dtype=torch.float32, device="cpu").view(256, 256)
     with torch.autocast("cpu", enabled=False):
-        return torch.equal(values @ torch.eye(256, dtype=torch.float32, device="cpu"), values)
-
-
-@contextlib.contextmanager
-def _blockwise_with_mkl() -> Iterator[None]:
-    def with_mkl(kernel: Any, *arguments: Any, **options: Any) -> Any:
-        switch = _BACKENDS.mkldnn.matmul
-        before, switch.fp32_precision = switch.fp32_precision, "ieee"
-        try:
-            return kernel.call_boxed(*arguments, **options)
-        finally:
-            switch.fp32_precision = before
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
-            for name in _BLOCKWISE:
-                library.impl(
-                    name, partial(with_mkl, torch.library.get_kernel(f"aten::{name}", "CPU")), "CPU", with_keyset=True
-                )
-        yield
+        return torch.equal(_at("bf16", torch.mm, values, torch.eye(256, dtype=torch.float32, device="cpu")), values)

@@ -39,6 +39,7 @@ def fit(
     state: State | None = None,
     out: Place = None,
     weights: Place = None,
+    fork: Place = None,
     **settings: Any,
 ) -> Result:
     """Train `model`, and leave the final weights in it. Called again after a kill, it continues bit for bit.
@@ -61,7 +62,8 @@ def fit(
         state: Further modules and tensors, by name, to move to the device and to checkpoint.
         out: The run directory. Left out, the same experiment finds its earlier run under `runs/`.
         weights: A weights file, checkpoint or run from which a new run takes its first weights.
-        settings: `steps`, `batch_size`, `seed` and the others that docs/settings.md lists.
+        fork: A checkpoint or run from which a new run, in `out`, takes its weights, optimizer, step and metrics.
+        settings: `steps`, `batch_size`, `seed` and the others that docs/reference.md lists.
     """
     if not isinstance(model, nn.Module) or not callable(loss):
         raise OnwardError("fit takes a torch.nn.Module, a loss function, a data set and an optimizer, in that order.")
@@ -107,7 +109,7 @@ def fit(
         evals=evals,
         schedules=schedules or {},
     )
-    result = train(stage, out=out, weights=weights, **settings)
+    result = train(stage, out=out, weights=weights, fork=fork, **settings)
     result.ema = held.get("ema")
     return result
 

@@ -1,14 +1,19 @@
-"""Using a checkpoint of a recipe: its settings, its models and its scores."""
+"""Using a checkpoint: its settings, its models and its scores."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
+
+import torch
+from torch import nn
 
 from onward.cluster.placement import Placement
 from onward.cluster.signals import Requests
 from onward.cluster.world import World
 from onward.config import Config
-from onward.data.seeding import key_for, seed_all
+from onward.data.seeding import generators_preserved, key_for, seed_all
 from onward.engine.crew import Crew
 from onward.engine.evaluation import evaluate
 from onward.engine.hardware import Hardware
@@ -19,6 +24,37 @@ from onward.plan import State
 from onward.recipe import Recipe
 from onward.run.checkpoint import Checkpoint
 from onward.run.journal import Journal
+from onward.run.weights import locate
+
+
+def load(
+    run: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    at: str | int = "last",
+    name: str | None = None,
+    device: str | torch.device | None = None,
+) -> nn.Module:
+    """A run's trained model, in evaluation mode: the main one, or its average if it has one.
+
+    Args:
+        run: A run directory or one of its checkpoints.
+        model: What to fill. A run of `fit` or `train` needs it, since a checkpoint holds no code.
+        at: "last", "best" or a step.
+        name: Another of the run's models, such as "model" for the weights that were not averaged.
+        device: Left out, the CPU, or wherever the given model is.
+    """
+    checkpoint = locate(Path(run).expanduser(), str(at), Journal())
+    saved, name = checkpoint.read("weights"), name or checkpoint.meta["preferred"]
+    if name not in saved:
+        raise OnwardError(f"name: {checkpoint.path} has no {name!r}. Choose one of {', '.join(saved)}.")
+    if model is None:
+        with generators_preserved(torch.device("cpu")):
+            model = first_state(Trained(checkpoint, ["device=cpu"]).recipe).get(name)
+    if not isinstance(model, nn.Module):
+        raise OnwardError(f"onward.load gives a torch.nn.Module, which {name!r} is not. Use `onward export --state`.")
+    Holdings([{name: model}]).load_saved(saved, checkpoint.path)
+    return model.eval() if device is None else model.eval().to(device)
 
 
 def first_state(recipe: Recipe) -> State:
@@ -34,7 +70,7 @@ class Trained:
         if "recipe" not in saved:
             raise OnwardError(
                 f"{checkpoint.path} was trained by a script, which alone can build its model. "
-                "`onward export` writes its weights to a file that the script can load."
+                "There, `onward.load(run, model)` fills it; `onward export` writes its weights to a file."
             )
         for key in (assignment.partition("=")[0] for assignment in overrides):
             if key in saved.get("sample", ()):
@@ -45,10 +81,7 @@ class Trained:
         self.hardware = Hardware.choose(self.recipe, Placement())
 
     def _load(self, holdings: Holdings) -> None:
-        saved = self.checkpoint.read("weights")
-        holdings.load_state_dict(
-            {name: saved[name] for name in holdings.entries if name in saved}, self.checkpoint.path
-        )
+        holdings.load_saved(self.checkpoint.read("weights"), self.checkpoint.path)
         holdings.to(self.hardware.device)
 
     def scores(self, journal: Journal) -> dict[str, Any]:

@@ -176,3 +176,17 @@ def test_the_manuals_examples_are_accepted():
     for example in examples:
         job, _ = submit(*shlex.split(example), "--slurm", "hold")
         assert field(job, "JobState") == "PENDING"
+
+
+def test_a_sweep_is_an_array_whose_jobs_requeue_alone():
+    Path("slow").touch()
+    line = "sweep paced.py:Paced --search lr=log:1e-3..1e-1 --trials 2 --out sweep --submit"
+    job = re.search(r"job (\d+)", jobs.cli(line))[1]
+    wait_for(lambda: sum(map(bool, map(logged_step, Path("sweep").glob("00*")))) == 2)
+    call("scancel", "--signal=USR2", f"{job}_1")
+    wait_for_requeue(f"{job}_1", 1)
+    Path("slow").unlink()
+    assert [ending(f"{job}_{task}") for task in (0, 1)] == [("COMPLETED", 0), ("COMPLETED", 1)]
+    ranking = Path("sweep/ranking.txt").read_text()
+    assert [row.split()[0] for row in ranking.splitlines()] == ["Rank", "1", "2"] and jobs.cli(line) == ranking
+    assert not list(Path().rglob("settings-*"))

@@ -1,11 +1,23 @@
 """The `onward` command. Each subcommand imports what it needs when it runs, so that help appears at once."""
 
-import sys
-
 import typer
 
-from onward.cli import backtranslate, evaluate, export, predict, presets, sample, submit, train
-from onward.errors import OnwardError
+from onward.cli import (
+    backtranslate,
+    check,
+    evaluate,
+    export,
+    fork,
+    predict,
+    presets,
+    report,
+    sample,
+    status,
+    submit,
+    sweep,
+    train,
+)
+from onward.errors import exiting_on_error
 
 app = typer.Typer(
     help="Train, evaluate, sample and predict. Killed anywhere, the same command continues the run.",
@@ -15,18 +27,21 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("train")(train.command)
-app.command("submit")(submit.command)
+app.command("list")(presets.command)
+app.command("check", cls=presets.WithSettings)(check.command)
+app.command("train", cls=presets.WithSettings)(train.command)
+app.command("submit", cls=presets.WithSettings)(submit.command)
+app.command("sweep", cls=presets.WithSettings)(sweep.command)
+app.command("fork")(fork.command)
+app.command("status")(status.command)
+app.command("report")(report.command)
 app.command("eval")(evaluate.command)
 app.command("sample")(sample.command)
 app.command("predict")(predict.command)
 app.command("export")(export.command)
 app.command("backtranslate")(backtranslate.command)
-app.command("list")(presets.command)
 
 
 def main() -> None:
-    try:
+    with exiting_on_error():
         app(prog_name="onward")
-    except OnwardError as error:
-        sys.exit("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))

@@ -20,7 +20,7 @@ _RESERVED = {
     "error": "The logs go where --out says.",
     "open-mode": "The logs are always appended to.",
     "chdir": "Submit from that directory.",
-    "array": "Submit each run by itself.",
+    "array": "Use `onward sweep --submit`.",
     "wrap": "Write your own script for sbatch.",
 }
 

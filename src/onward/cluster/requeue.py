@@ -32,6 +32,8 @@ def cut_short(status: int, job: Mapping[str, str]) -> bool:
 
 def requeue(status: int, most: int) -> None:
     number = os.environ["SLURM_JOB_ID"]
+    if "SLURM_ARRAY_TASK_ID" in os.environ:  # one of an array's jobs has the id that also stands for them all
+        number = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
     fields = re.findall(r"(?<!\S)(\w+)=(\S*)", _scontrol("show", "job", number))
     job = dict(reversed(fields))  # the first of each name, as later fields quote the user's text
     if not cut_short(status, job):

@@ -18,6 +18,7 @@ from onward.cluster.signals import children_shielded
 from onward.cluster.watch import pulse
 from onward.engine.memory import is_out_of_memory
 from onward.engine.shapes import Varying
+from onward.products import gain_in, with_onednn
 
 CHANGED_STATE = "it reads a Python value that changed between steps"
 SIDE_EFFECTS = "it, or the model, changes Python objects (appends to a list, sets an attribute)"
@@ -32,6 +33,7 @@ class Captured:
     def __init__(self, function: Callable[..., Any], name: str, failures: dict[str, str], graphs: bool) -> None:
         self.function, self.name, self.failures, self.graphs = function, name, failures, graphs
         self.programs: dict[Hashable, _Program] = {}
+        self.used_onednn = False  # in the last call, as its backward pass should too
 
     @property
     def failure(self) -> str | None:
@@ -50,7 +52,8 @@ class Captured:
         try:
             if varying and not program.warm:
                 program.prepare(repr(varying), *arguments[:-1], varying.stand_in(arguments[-1]))
-            return program(*arguments)
+            result, self.used_onednn = program(*arguments), program.uses_onednn
+            return result
         except Exception as error:
             if program.started or is_out_of_memory(error):
                 raise
@@ -72,7 +75,7 @@ class _Prepared(Exception):
 class _Program:
     def __init__(self, function: Callable[..., Any], graphs: bool) -> None:
         self.function, self.graphs = function, graphs
-        self.warm = self.started = self.preparing = False
+        self.warm = self.started = self.preparing = self.uses_onednn = False
         # Dynamo caches by code object. A copy gives this program a cache, and a recompilation limit, of its own.
         entry = types.FunctionType(_call.__code__.replace(), globals())
         self.compiled = torch.compile(entry, backend=self._backend, fullgraph=True, dynamic=False)
@@ -94,7 +97,7 @@ class _Program:
     def prepare(self, tag: str, *arguments: Any) -> None:
         """Compile without running. Code is tuned to the sizes that it is compiled for, so the cache must know them."""
         self.preparing = True
-        with contextlib.suppress(_Prepared), torch.compiler.config.patch(cache_key_tag=tag):
+        with contextlib.suppress(_Prepared), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
             self(*arguments)
         self.warm, self.preparing = True, False
 
@@ -105,6 +108,7 @@ class _Program:
             raise RuntimeError(CHANGED_STATE)
         if _changes_python_objects():
             raise RuntimeError(SIDE_EFFECTS)
+        self.uses_onednn = gain_in(graph.graph)
         with children_shielded():  # or a stop signal would kill the compiler, and the step would run in another tier
             lowered = lower(graph, inputs, self.graphs)
 
@@ -112,7 +116,7 @@ class _Program:
             if self.preparing:
                 raise _Prepared
             self.started = True
-            return lowered(*values)
+            return with_onednn(lowered, *values) if self.uses_onednn else lowered(*values)
 
         return run
 

@@ -1,7 +1,7 @@
 """An optimizer with its schedule: stepping them, saving them, and resuming them with a new learning rate."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
@@ -101,14 +101,15 @@ class Driver:
         elif ok:
             self.optimizer.step()
 
-    def forget(self) -> None:
-        """Drop what the optimizer learnt earlier in this process. State made before any step stays: Adagrad's, whose
-        count is 0, and that of an Adam whose count was set ahead, whose moments are.
+    @property
+    def has_stepped(self) -> bool:
+        """Some state is made before any step: Adagrad's, whose count is 0, and that of an Adam whose count was set
+        ahead, whose moments are.
         """
-        for slots in self.optimizer.state.values():
-            if slots.get("step", 1) and ("exp_avg_sq" not in slots or slots["exp_avg_sq"].any()):
-                self.optimizer.state.clear()
-                return
+        return any(
+            slots and slots.get("step", 1) and ("exp_avg_sq" not in slots or slots["exp_avg_sq"].any())
+            for slots in self.optimizer.state.values()
+        )
 
     def retire(self) -> None:
         """Free what no later step will use, which would otherwise fill the device and every checkpoint."""
@@ -144,25 +145,25 @@ class Driver:
             "scores": self.scores,
         }
 
-    def load_state_dict(self, state: dict[str, Any], new_rates: bool, steps: int, epochs: int) -> None:
-        """With `new_rates`, the command's rates and schedule replace the saved ones, as if they had been used for all
-        the `steps` or `epochs` that this optimizer has seen.
-        """
-        groups = self.optimizer.state_dict()["param_groups"]
+    def load_state_dict(self, state: dict[str, Any], new_rates: bool, new_options: Collection[str]) -> None:
+        """With `new_rates`, the command's rates and schedule stay, and need a `replay`. So do its `new_options`."""
+        groups, kept = self.optimizer.state_dict()["param_groups"], (*new_options, *(RATE_KEYS if new_rates else ()))
         for group, saved in zip(groups, state["groups"], strict=True):
-            group.update(_without(saved, RATE_KEYS if new_rates else ()))
+            group.update(_without(saved, kept))
         self._load({"state": state["slots"], "param_groups": groups})
         self.scores = state["scores"]
-        if not self.is_scheduler:
-            return
-        # Most schedulers derive each rate from the one before, so only a replay is right for all of them.
-        done = max(0, getattr(self.schedule, "last_epoch", 0))
-        if not new_rates:
+        if self.is_scheduler and not new_rates:
             self.schedule.load_state_dict(state["scheduler"])
-        elif self.follows_score:
-            for score in self.scores[done:]:
+
+    def replay(self, scores: list[float], steps: int, epochs: int) -> None:
+        """Bring a new schedule to where it would be after all that this optimizer has seen. Most schedulers derive each
+        rate from the one before, so only a replay is right for all of them.
+        """
+        self.scores, done = scores, max(0, getattr(self.schedule, "last_epoch", 0))
+        if self.follows_score:
+            for score in scores[done:]:
                 self.schedule.step(score)
-        else:
+        elif self.is_scheduler:
             with pulse.patient():
                 for _ in range(done, epochs if self.per_epoch else steps):
                     self.schedule.step()

@@ -56,9 +56,15 @@ class FirstWeights:
             world.from_leader(lambda: recipe.fill_first_weights(holdings.entries))
         holdings.start_averages(loaded=list(states))
         world.copy_leaders(holdings.tensors(), placed=False)
+        used = [driver.optimizer for driver in timeline.drivers.values() if driver.has_stepped]
+        if used and not self.path:
+            journal.warn(
+                "The optimizer has taken steps before, so this new run goes on from the model as it is now. For a "
+                "fresh start, build both again: in a notebook, in the cell that trains them."
+            )
         if self.path:
-            for driver in timeline.drivers.values():
-                driver.forget()
+            for optimizer in used:
+                optimizer.state.clear()
             journal.info(f"Starting at step 0 with the weights of {', '.join(states)} from {self.path}.")
         if new:
             journal.info(f"These are not from there, but new: {', '.join(new)}.")

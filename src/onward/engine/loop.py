@@ -3,8 +3,8 @@
 import contextlib
 import gc
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from onward.cluster.watch import pulse
 from onward.engine.best import Best
 from onward.engine.crew import Crew
 from onward.engine.evaluation import evaluate
+from onward.engine.experiment import Change
 from onward.engine.memory import Remembered
 from onward.engine.meter import Meter
 from onward.engine.step import Stepper
@@ -48,7 +49,7 @@ class Result:
     metrics: dict[str, Any]
     best_step: int | None
     best_score: float | None
-    ema: nn.Module | None = None
+    ema: nn.Module | None = field(default=None, repr=False)
 
 
 class Trainer:
@@ -85,8 +86,6 @@ class Trainer:
     def run(self) -> None:
         """Train until the run is finished or a signal stops it."""
         with contextlib.ExitStack() as cleanup:
-            if self.world.leads:
-                self.metrics = MetricLog(self.path, self.done, self.metrics_bytes)
             if writers := self.crew.writers():
                 self.saver = Saver(self.path, self.settings.keep, writers, self.metrics, self.journal)
                 cleanup.callback(self.saver.close)
@@ -211,15 +210,25 @@ class Trainer:
             meta["last weights"] = self.timeline.holdings.sketch() if self.finished and not self.crew.shards else None
             self.saver.save(self.done, meta | self.about, parts)
 
-    def load(self, meta: dict[str, Any], own: dict[str, Any], leaders: dict[str, Any], new_rates: bool) -> None:
+    def load(
+        self, meta: dict[str, Any], own: dict[str, Any], leaders: dict[str, Any], changes: Mapping[str, Change]
+    ) -> None:
         """`own` and `leaders` are what `save` calls `training`. They differ only under local SGD."""
         self.done, self.metrics_bytes = meta["step"], meta["metrics_bytes"]
         self.best, self.latest, self.stepper_state = Best(**meta["best"]), meta["latest"], own["stepper"]
         self.meter.load_state_dict(own["meter"])
+        if any(key.rpartition("/")[2].startswith("best") and kind is Change.OTHER for key, kind in changes.items()):
+            self.best = Best()  # it was measured otherwise
         for name, driver in self.timeline.drivers.items():
-            if state := own["drivers"].get(name):
+            changed = {key.removeprefix(name) for key in changes if key.startswith(f"{name}optimizer")}
+            state = own["drivers"].get(name)
+            if state and not changed & {"optimizer", "optimizer.params"}:
                 state["slots"] = self.crew.own_slots(driver, state["slots"])
-                driver.load_state_dict(state, new_rates, *self.timeline.seen_by(driver, self.done))
+                driver.load_state_dict(
+                    state, Change.RATE in changes.values(), {key.partition(".")[2] for key in changed}
+                )
+            if state and (Change.RATE in changes.values() or changed & {"optimizer", "optimizer.params"}):
+                driver.replay(state["scores"], *self.timeline.seen_by(driver, self.done))
         if meta["hardware"] == self.about["hardware"]:
             self.tiers.load_state_dict(leaders["tiers"][self.world.rank])
         if self.crew.synchronizer and leaders["synchronizer"]:

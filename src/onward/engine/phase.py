@@ -25,6 +25,7 @@ from onward.engine.verdict import Report, judge, norm_of
 from onward.engine.worth import Extent
 from onward.errors import OnwardError
 from onward.plan import Phase, State, Step
+from onward.products import with_onednn
 from onward.run.packing import is_sharded
 
 
@@ -39,7 +40,11 @@ class Context:
     buffers: Buffers
     step: Step[Tensor]
     wants_means: bool
-    split_unasked: bool = False  # whether the batch is in pieces only because memory ran out
+
+    @property
+    def split_unasked(self) -> bool:
+        """Whether the batch is in pieces only because memory ran out."""
+        return self.feed.rounds > 1 and not self.crew.timeline.settings.micro_batch
 
 
 class PhaseRunner:
@@ -186,7 +191,7 @@ class PhaseRunner:
         context, terms = self.context, None
         pulse.beat()
         seed_all(mix(key, piece.start), self.hardware.device)
-        batch = context.feed.on_device(piece)
+        batch, self.forward.used_onednn = context.feed.on_device(piece), False
         if self.whole.failure not in ABOUT_PYTHON and (layout := context.tiers.compiles(piece.batch)) is not None:
             terms = self.forward(layout, batch)
         if terms is None:
@@ -202,7 +207,8 @@ class PhaseRunner:
     def _backward(self, loss: Tensor | None) -> None:
         if loss is not None and loss.requires_grad:
             inputs = [p for p in self.driver.parameters if p.requires_grad] if self.names_inputs else None
-            self._scaled(loss).backward(inputs=inputs)
+            backward = partial(self._scaled(loss).backward, inputs=inputs)
+            with_onednn(backward) if self.forward.used_onednn else backward()
 
     def _undo(self, buffers: Snapshot) -> None:
         for parameter in self.driver.parameters:

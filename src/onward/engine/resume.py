@@ -15,6 +15,7 @@ from onward.engine.loop import Trainer
 from onward.engine.timeline import Timeline
 from onward.errors import OnwardError
 from onward.run.checkpoint import Checkpoint, Damaged, checkpoints_in
+from onward.run.fork import origin_of
 from onward.run.journal import Journal
 from onward.run.weights import newest_sound
 
@@ -46,6 +47,7 @@ class Earlier:
         self.checkpoint, self.meta, self.timeline, self.about = checkpoint, checkpoint.meta, timeline, about
         self.run, self.done = checkpoint.path.parents[1], self.meta["step"]
         self.old, self.new = self.meta["experiment"], about["experiment"]
+        self.inherited = origin_of(self.run).get("step") == self.done  # a fork has not saved a step of its own yet
         self.gives_weights = bool(self.new["weights"])
         if not (self.meta["finished"] and self.gives_weights):
             self.new["weights"] = self.old["weights"]
@@ -76,26 +78,31 @@ class Earlier:
         if checkpoint is None:
             return None
         earlier = cls(checkpoint, timeline, world, about)
-        earlier._refuse_another_experiment()
+        if not earlier.inherited:
+            earlier._refuse_another_experiment()
         return earlier
 
     def load_weights(self) -> None:
         holdings, saved = self.timeline.holdings, self.checkpoint.read("weights", self.rank)
         holdings.start_averages(loaded=[])  # for stages that the run has only now grown to include
-        holdings.load_state_dict(
-            {name: saved[name] for name in holdings.entries if name in saved}, self.checkpoint.path
-        )
+        holdings.load_saved(saved, self.checkpoint.path)
+        if self.inherited:  # an average that the fork adds
+            holdings.start_averages(loaded=[name for name in holdings.entries if name in saved])
 
     def restore(self, trainer: Trainer) -> None:
         journal, sharded = trainer.journal, trainer.crew.shards is not None
         own = self.checkpoint.read("training", self.rank, later=lambda key: sharded and "/slots/" in key)
         leaders = self.checkpoint.read("training") if self.rank else own
-        trainer.load(self.meta, own, leaders, new_rates=Change.RATE in self.changes.values())
-        if self.other_start and not self.gives_weights:
+        trainer.load(self.meta, own, leaders, self.changes)
+        if self.other_start and not (self.gives_weights or self.inherited):
             journal.warn(
                 "The model has other first weights than this run began with. They are replaced by the checkpoint's; "
                 "to train from them, use another directory."
             )
+        if self.inherited and self.done >= self.timeline.steps:
+            raise OnwardError(f"The fork begins at step {self.done}, so it has no step to take. Make it longer.")
+        if self.inherited and self.meta["finished"]:
+            trainer.best.stale = 0
         if trainer.finished:
             self._refuse_stale_weights(trainer)
             return
@@ -145,5 +152,5 @@ class Earlier:
     def _fork(self) -> str:
         source = self.checkpoint.path
         if "recipe" in self.about["config"]:
-            return f"start a new run with another --out; add --weights {source} to fork from these weights."
-        return f"start a new run with another out=; add weights={str(source)!r} to fork from these weights."
+            return f"start a new run with another --out, or branch off with `onward fork {source} --out DIR`."
+        return f"start a new run with another out=; add fork={str(source)!r} to branch off from here."

@@ -98,6 +98,10 @@ class Holdings:
             else:
                 entry.load_state_dict(state)
 
+    def load_saved(self, saved: Mapping[str, Mapping[str, Any]], origin: object) -> None:
+        """A checkpoint may also hold the entries of other stages."""
+        self.load_state_dict({name: saved[name] for name in self.entries if name in saved}, origin)
+
     def start_averages(self, loaded: Sequence[str]) -> None:
         """An average begins at its source, unless weights of its own were loaded."""
         kept = {id(part) for name in loaded for part in _parts(self.entries[name])}

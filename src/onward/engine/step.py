@@ -51,7 +51,6 @@ class Stepper:
             keep_in_place([entry for entry in stage.state.values() if isinstance(entry, Tensor)])
         if (size := memory.sizes.get(leg.prefix)) and size < leg.feed.largest:
             leg.feed.limit(size)
-            self.context.split_unasked = not leg.settings.micro_batch
             self.journal.info(f"Passes take at most {size} samples, as larger ones ran out of memory ({memory.path}).")
 
     def take(self, pieces: Sequence[Piece], index: int, meter: Meter) -> None:
@@ -106,7 +105,6 @@ class Stepper:
                     f"with a smaller micro_batch, {feed.largest}."
                 )
             pieces, shrunk = feed.recut(pieces), True
-            self.context.split_unasked = not self.leg.settings.micro_batch
             self.tiers.resized(self.leg, pieces)
         if shrunk:
             self.memory.record(self.leg.prefix, feed.largest)
@@ -154,8 +152,9 @@ class Stepper:
     def load_state_dict(self, state: dict[str, Any], saved_in: Leg) -> None:
         """From an earlier stage, only the positions of the streams that go on are taken over."""
         for name, source in self.leg.feed.sources.items():
-            if name in saved_in.feed.sources and saved_in.feed.sources[name].stream.dataset is source.stream.dataset:
-                source.load_state_dict(state["sources"][name])
+            earlier, saved = saved_in.feed.sources.get(name), state["sources"].get(name)
+            if earlier and saved and earlier.stream.dataset is source.stream.dataset:
+                source.load_state_dict(saved)
         if saved_in is not self.leg:
             return
         for prefix, runner in self.phases.items():

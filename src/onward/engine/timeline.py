@@ -18,6 +18,7 @@ from onward.engine.hardware import Hardware
 from onward.engine.state import Holdings
 from onward.errors import OnwardError
 from onward.plan import Eval, Phase, Stage, Step
+from onward.run.packing import pack
 from onward.settings import LENGTHS, Settings
 
 DEFAULT_EVAL_EVERY = 1000
@@ -102,6 +103,11 @@ class Timeline:
         updates = [update for leg in self.legs for update in leg.stage.updates]
         self.holdings = Holdings([leg.stage.state for leg in self.legs], updates, self.optimized)
         self.steps = self.legs[-1].stop
+
+    def require_savable(self) -> None:
+        """What cannot be saved is refused now, not at the first checkpoint."""
+        pack(self.holdings.state_dict(), lambda *_: None)
+        pack({f"{key}optimizer": driver.state_dict() for key, driver in self.drivers.items()}, lambda *_: None)
 
     def driver(self, phase: Phase) -> Driver:
         return next(driver for driver in self.drivers.values() if driver.optimizer is phase.optimizer)

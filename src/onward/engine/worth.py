@@ -15,7 +15,7 @@ from torch import Tensor
 #: Below this many steps nothing is compiled, and from that many on all is, without counting.
 FEWEST_STEPS, SURELY_ENOUGH_STEPS = 200, 50_000
 
-_COMPILING_SECONDS, _COMPILING_SECONDS_AN_OPERATION = 18, 0.2
+_COMPILING_SECONDS, _COMPILING_SECONDS_AN_OPERATION = 18.0, 0.2
 _SAVED_AN_OPERATION = 25e-6
 _SAVED_AN_ELEMENT = {"cpu": 2e-10, "cuda": 4e-12}  # a GPU's is 8 bytes at 2 TB/s
 _MARGIN = 1.5  # as the prices are rough, and it is better to gain nothing than to lose

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
-from onward import OnwardError, Section, keyed
+from onward import BadFiles, OnwardError, Section, keyed
 from onward.generative.labels import Labels
 from onward.generative.sources import Item, Source, open_source
 from onward.readers import images
@@ -111,11 +111,31 @@ class ImageSet:
 
     def read(self, indices: Tensor) -> Tensor:
         """uint8, as [N, C, H, W], from the source itself."""
-        # Pillow lets go of the interpreter while it works, which pays only for large images.
+        try:
+            return torch.from_numpy(np.stack(self._each(self.image, indices.tolist())))
+        except OnwardError:
+            raise self._bad_files() from None
+
+    def _each(self, function: Callable[[int], Any], indices: Iterable[int]) -> list[Any]:
+        """Pillow lets go of the interpreter while it works, which pays only for large images."""
         if not isinstance(item := self.source.read(0), bytes) or len(item) < 8192:
-            return torch.from_numpy(np.stack(list(map(self.image, indices.tolist()))))
+            return list(map(function, indices))
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-            return torch.from_numpy(np.stack(list(pool.map(self.image, indices.tolist()))))
+            return list(pool.map(function, indices))
+
+    def _bad_files(self) -> BadFiles:
+        """Once one is found, all are looked for, so that they can be mended at one go."""
+
+        def problem(index: int) -> str | None:
+            try:
+                self.image(index)
+            except OnwardError as error:
+                return str(error)
+            return None
+
+        parts = counted("Looking for other bad images", len(self), _AT_A_TIME)
+        problems = [text for part in parts for text in self._each(problem, part) if text]
+        return BadFiles(problems, f"{len(problems):,} of {len(self):,} images cannot be used.")
 
     @property
     def fits(self) -> bool:

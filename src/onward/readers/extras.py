@@ -1,7 +1,9 @@
-"""Libraries that only some recipes need."""
+"""Libraries that only some users need."""
 
 import contextlib
 import importlib
+import importlib.metadata
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +15,15 @@ def optional(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise OnwardError(f'{error.name} is not installed. Run `pip install ".[{extra}]"` in the checkout.') from None
+        raise missing(error.name or module, extra) from None
+
+
+def missing(module: str, extra: str) -> OnwardError:
+    """The command names the extra's own packages, so it holds however Onward was installed."""
+    lines = importlib.metadata.requires("onward") or ()
+    wanted = [line.partition(";")[0].strip() for line in lines if re.search(f"extra == .{extra}.$", line)]
+    command = " ".join(f'"{requirement}"' for requirement in wanted or [module])
+    return OnwardError(f"{module} is not installed. It comes with Onward's extra `{extra}`. Run: pip install {command}")
 
 
 def first_line(error: Exception) -> str:

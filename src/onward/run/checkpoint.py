@@ -4,19 +4,13 @@ import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from typing import Any
 
 from onward.errors import OnwardError
 from onward.run.files import sync
-from onward.run.packing import unpack
 
 FORMAT = 1
 SUMS = "SHA256SUMS"
@@ -26,25 +20,8 @@ class Damaged(OnwardError):
     pass
 
 
-class Part(NamedTuple):
-    tree: Any
-    tensors: dict[str, Tensor]
-
-
 def file_of(part: str, rank: int) -> str:
     return f"{part}-{rank}.safetensors" if rank else f"{part}.safetensors"
-
-
-def write_parts(directory: Path, parts: Mapping[str, Part], rank: int) -> dict[str, str]:
-    """Write one process's files, and return their sums."""
-    sums = {}
-    for name, part in parts.items():
-        path = directory / file_of(name, rank)
-        save_file(part.tensors, path, {"tree": json.dumps(part.tree)})
-        path.chmod(directory.stat().st_mode & 0o666)  # safetensors would let only the owner read it
-        sync(path)
-        sums[path.name] = digest(path)
-    return sums
 
 
 def seal(directory: Path, meta: str, sums: Mapping[str, str]) -> None:
@@ -58,27 +35,6 @@ def seal(directory: Path, meta: str, sums: Mapping[str, str]) -> None:
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-class Stored:
-    """A tensor that is still on disk, in one file or with its rows spread over several. Indexing reads rows."""
-
-    def __init__(self, files: Sequence[Any], key: str, shape: Sequence[int] | None) -> None:
-        self.files, self.key = files, key
-        self.shape = tuple(files[0].get_slice(key).get_shape() if shape is None else shape)
-
-    def __getitem__(self, rows: slice | tuple[()]) -> Tensor:
-        # Always a copy, since kernels may round differently on memory that is not aligned as fresh tensors are.
-        if not isinstance(rows, slice) or not self.shape:
-            return self.files[0].get_tensor(self.key).clone()
-        start, stop, _ = rows.indices(self.shape[0])
-        parts: list[Tensor] = []
-        for file in self.files:
-            held = file.get_slice(self.key).get_shape()[0]
-            if not parts or (start < held and stop > 0):
-                parts.append(file.get_tensor(self.key)[max(start, 0) : max(stop, 0)])  # mapped, so not yet read
-            start, stop = start - held, stop - held
-        return torch.cat(parts)
 
 
 class Checkpoint:
@@ -100,17 +56,13 @@ class Checkpoint:
 
     def read(self, part: str, rank: int = 0, later: Callable[[str], bool] = lambda _: False) -> Any:
         """A part as the given process saved it. Tensors whose path is wanted `later` come back as `Stored`."""
+        from onward.run.tensors import read_part  # so that looking at a run does not wait for torch
 
-        @cache
-        def opened(rank: int) -> Any:
-            return safe_open(self.verified(file_of(part, rank)), "pt")
+        return read_part(self, part, rank, later)
 
-        def fetch(key: str, shape: list[int] | None) -> Any:
-            ranks = [rank] if shape is None else range(self.meta["writers"])
-            stored = Stored([opened(rank) for rank in ranks], key, shape)
-            return stored if later(key) else stored[:]
-
-        return unpack(json.loads(opened(rank).metadata()["tree"]), fetch)
+    def verify_all(self) -> None:
+        for name in self.files("weights", "training"):
+            self.verified(name)
 
     def verified(self, name: str) -> Path:
         if name not in self.sound:
@@ -128,9 +80,22 @@ class Checkpoint:
 
 def checkpoints_in(run: Path) -> dict[int, Checkpoint]:
     """A run's checkpoints by step, the newest first."""
-    named = (re.fullmatch(r"step-(\d+)", path.name) for path in (run / "checkpoints").glob("step-*"))
-    steps = sorted(((int(match[1]), match[0]) for match in named if match), reverse=True)
-    return {step: Checkpoint(run / "checkpoints" / name) for step, name in steps}
+    names = by_step(path.name for path in (run / "checkpoints").glob("step-*"))
+    return {step: Checkpoint(run / "checkpoints" / name) for step, name in names.items()}
+
+
+def by_step(names: Iterable[str]) -> dict[int, str]:
+    """Those of the names that are a checkpoint's, the newest first."""
+    matches = (re.fullmatch(r"step-(\d+)", name) for name in names)
+    return dict(sorted(((int(match[1]), match[0]) for match in matches if match), reverse=True))
+
+
+def newest_readable(run: Path) -> Checkpoint | None:
+    """The newest checkpoint whose `meta` is sound."""
+    for checkpoint in checkpoints_in(run).values():
+        with contextlib.suppress(Damaged):
+            return checkpoint if checkpoint.meta else None
+    return None
 
 
 def best_saved(checkpoints: Mapping[int, Checkpoint], seen_from: Checkpoint) -> int | None:

@@ -8,6 +8,7 @@ import platform
 import re
 import subprocess
 import sys
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
@@ -17,11 +18,12 @@ from filelock import FileLock, Timeout
 from ruamel.yaml import YAML
 
 from onward.errors import OnwardError
+from onward.references import escaped
 from onward.run.files import file_name, write_text
 
 RUNS = Path("runs")
-MARKER = "experiment.json"
-_OWN_NAMES = ("config.yaml", "environment.json", "log.txt", "metrics.jsonl", "checkpoints", "pictures", "tensorboard")
+MARKER, ID = "experiment.json", "id.txt"
+OWN_NAMES = ("config.yaml", "environment.json", "log.txt", "metrics.jsonl", "checkpoints", "pictures", "tensorboard")
 
 
 @contextlib.contextmanager
@@ -32,7 +34,7 @@ def claimed(
     try:
         path = out or _find(name, experiment, same)
         path.mkdir(parents=True, exist_ok=True)
-        if not (path / MARKER).exists() and (taken := [own for own in _OWN_NAMES if (path / own).exists()]):
+        if not (path / MARKER).exists() and (taken := [own for own in OWN_NAMES if (path / own).exists()]):
             raise OnwardError(f"{path} is not a run directory, but holds {', '.join(taken)}. Choose another directory.")
         # The operating system drops the lock when its holder dies, so a dead run is no obstacle.
         lock = FileLock(path / ".lock")
@@ -49,6 +51,26 @@ def claimed(
         yield path
     finally:
         lock.release()
+
+
+def is_live(path: Path) -> bool:
+    """Whether some process holds the run. One that is starting waits long enough for this look."""
+    if not (path / ".lock").exists():
+        return False
+    try:
+        with FileLock(path / ".lock", timeout=0.1):  # another look is over by then
+            return False
+    except Timeout:
+        return True
+    except OSError:  # someone else's run
+        return False
+
+
+def identity(path: Path) -> str:
+    """What trackers and mirrors know the run by, wherever it is moved."""
+    if not (path / ID).exists():
+        write_text(path / ID, uuid.uuid4().hex)
+    return (path / ID).read_text(encoding="utf-8").strip()
 
 
 def _find(name: str, experiment: Mapping[str, Any], same: Callable[[Path, Any], bool]) -> Path:
@@ -83,7 +105,7 @@ def write_records(
 
 def _write_records(path: Path, config: Mapping[str, Any], experiment: Mapping[str, Any], device: str) -> None:
     text = io.StringIO()
-    YAML().dump(dict(config), text)
+    YAML().dump(escaped(config), text)
     write_text(path / "config.yaml", text.getvalue())
     write_text(path / MARKER, json.dumps(experiment, indent=1))
 

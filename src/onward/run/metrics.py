@@ -15,6 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from onward.picture import Picture
 from onward.run.files import file_name
+from onward.run.pictures import pictures_in
 
 
 class MetricLog:
@@ -25,8 +26,8 @@ class MetricLog:
         with self.path.open("ab") as file:
             self.size = file.truncate(min(size, file.tell()))
         self.unwritten = b""
-        for picture in self.pictures.glob("*.png"):
-            if (step := picture.stem.rpartition("-")[2]).isdigit() and int(step) > done:
+        for _, step, picture in pictures_in(directory):
+            if step > done:
                 picture.unlink()
         self.events = directory / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
         self._event(file_version="brain.Event:2")

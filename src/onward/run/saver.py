@@ -16,11 +16,12 @@ from torch import Tensor
 
 from onward.cluster.watch import pulse
 from onward.cluster.world import World
-from onward.run.checkpoint import FORMAT, Damaged, Part, best_saved, checkpoints_in, seal, write_parts
+from onward.run.checkpoint import FORMAT, Damaged, best_saved, checkpoints_in, seal
 from onward.run.files import sync
 from onward.run.journal import Journal
 from onward.run.metrics import MetricLog
 from onward.run.packing import is_sharded, pack
+from onward.run.tensors import Part, write_parts
 
 
 class Saver:

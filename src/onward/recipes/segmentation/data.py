@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from onward import OnwardError
+from onward import BadFiles, OnwardError
 from onward.readers.holdout import holdout_count
 from onward.readers.tree import Tree
 from onward.recipes.segmentation import classes, masks
@@ -101,7 +101,7 @@ class Survey:
         count = f"{len(problems):,} of {len(checked):,} pairs"
         if len(problems) == len(checked) or (problems and not self.data.skip_bad):
             remedy = " data.skip_bad=true leaves them out." * (len(problems) < len(checked))
-            raise OnwardError("\n".join([*problems[:10], f"{count} cannot be used.{remedy}"]))
+            raise BadFiles(problems, f"{count} cannot be used.{remedy}")
         if problems:
             self.notes += [f"Left out {count} (data.skip_bad):", *(f"  {text}" for text in problems[:100])]
         return [entry for entry in checked if not problem(entry)]

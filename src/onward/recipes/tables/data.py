@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from onward import OnwardError
+from onward import BadFiles, OnwardError
 from onward.readers.holdout import holdout_count
 from onward.recipes.tables.config import Data, Scoring
 from onward.recipes.tables.store import DAMAGED, UNUSABLE, USABLE, Store
@@ -78,7 +78,7 @@ class Survey:
             count = f"{len(numbers):,} of {total:,} tables {fate}."
             if state == DAMAGED and (not self.data.skip_bad or len(numbers) == total):
                 remedy = " data.skip_bad=true leaves them out of training, and scores them 0." * (len(numbers) < total)
-                raise OnwardError("\n".join([count + remedy, *named]))
+                raise BadFiles([str(store.record(number).problem) for number in numbers.tolist()], count + remedy)
             self.notes += [f"{count} They are left out of training, and count in the scores.", *named]
         return store
 

@@ -9,14 +9,14 @@ import hashlib
 import json
 import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onward import OnwardError
+from onward import BadFiles, OnwardError
 from onward.readers.cache import cached
 from onward.recipes.uda.config import Data
 from onward.recipes.uda.sources import Ids, Record, Source
@@ -91,19 +91,28 @@ class _Writer:
             files = {name: closing.enter_context((folder / name).open("wb")) for name in _TYPES}
             for name in ("bounds", "spelling_bounds"):
                 files[name].write(array("q", [0]))
+            problems = []
             for number, source in enumerate(sources):
-                print(f"Tokenising {source.path}, once.", file=sys.stderr)
-                before = self.word_count
-                for chunk in chunks(filter(self._keeps, source)):
-                    for name, values in self._columns(chunk, source, number).items():
-                        files[name].write(np.asarray(values, _TYPES[name]).tobytes())
-                if self.word_count == before:
-                    short = f" of data.min_characters={self.least.characters}" * bool(self.short)
-                    raise OnwardError(f"{source.path} holds no text{short}. Check that it is the file that you meant.")
+                try:
+                    self._add(source, number, files)
+                except OnwardError as error:
+                    problems.append(str(error))
+        if problems:
+            raise BadFiles(problems, f"{len(problems)} of {len(sources)} sources of texts cannot be used.")
         digest = hashlib.sha256(b"".join(part.digest() for part in self.digests.values())).hexdigest()
         labels = [(label, number, place) for label, (_, number, place) in self.labels.items()]
         about = {"digest": digest, "labels": labels, "short": self.short}
         (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
+
+    def _add(self, source: Source, number: int, files: Mapping[str, IO[bytes]]) -> None:
+        print(f"Tokenising {source.path}, once.", file=sys.stderr)
+        before = self.word_count
+        for chunk in chunks(filter(self._keeps, source)):
+            for name, values in self._columns(chunk, source, number).items():
+                files[name].write(np.asarray(values, _TYPES[name]).tobytes())
+        if self.word_count == before:
+            short = f" of data.min_characters={self.least.characters}" * bool(self.short)
+            raise OnwardError(f"{source.path} holds no text{short}. Check that it is the file that you meant.")
 
     def _keeps(self, record: Record) -> bool:
         unlabelled = record.label.casefold() in map(str.casefold, self.least.markers)
