@@ -24,6 +24,7 @@ from onward.cli import app
 from onward.engine.hardware import Hardware
 from onward.engine.step import Stepper
 from onward.run.checkpoint import checkpoints_in
+from onward.sweep import local, trial
 
 # Real processes, forked from one that has already imported torch, so that starting one takes no time.
 processes = multiprocessing.get_context("forkserver")
@@ -274,3 +275,26 @@ def refused(line, message):
 def commands(lines):
     for line in lines:
         cli(line)
+
+
+class TrialHere:
+    """A run of a sweep, in this process, where it starts in no time."""
+
+    def __init__(self, sweep, chosen, *_):
+        self.stdin, self.returncode = None, 0
+        try:
+            trial.run(sweep, *chosen)
+        except Exception as error:
+            self.returncode = 1
+            local._output(sweep, chosen).write_text(f"Error: {error}")
+
+    def poll(self):
+        return self.returncode
+
+    wait = poll
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass

@@ -290,3 +290,26 @@ def test_an_unseeded_script_finds_its_run():
     for _ in range(2):
         torch.seed()
         assert jobs.fit(torch.nn.Linear(4, 3), out=None)[1].path.name == "001-linear"
+
+
+def test_first_weights_from_a_lightning_checkpoint():
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self, seed):
+            super().__init__()
+            self.layers = jobs.network(seed=seed)
+
+        def training_step(self, batch):
+            return self.layers(batch[0]).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    trainer = lightning.Trainer(max_steps=1, accelerator="cpu", logger=False, enable_progress_bar=False)
+    trainer.fit(theirs := Module(0), torch.utils.data.DataLoader(jobs.points()))
+    trainer.save_checkpoint("last.ckpt")
+    ours, _ = jobs.fit(
+        Module(1), lambda model, batch: jobs.cross_entropy(model.layers, batch), lr=0, weights="last.ckpt"
+    )
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)

@@ -10,36 +10,13 @@ import psutil
 import pytest
 from machines import logged_step, wait_for
 
-from onward.sweep import local, trial
+from onward.sweep import local
 from onward.sweep.space import Space
-
-
-class Here:
-    """A trial in this process, where it starts in no time."""
-
-    def __init__(self, sweep, chosen, *_):
-        self.stdin, self.returncode = None, 0
-        try:
-            trial.run(sweep, *chosen)
-        except Exception as error:
-            self.returncode = 1
-            local._output(sweep, chosen).write_text(f"Error: {error}")
-
-    def poll(self):
-        return self.returncode
-
-    wait = poll
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        pass
 
 
 @pytest.fixture
 def here(monkeypatch):
-    monkeypatch.setattr(local, "_start", Here)
+    monkeypatch.setattr(local, "_start", jobs.TrialHere)
 
 
 def ranking(printed):

@@ -7,20 +7,9 @@ from pathlib import Path
 
 import jobs
 import psutil
-import pytest
 from machines import logged_step, wait_for
 
 LINE = "train line.py:Line steps=600 log_every=10 save_every=1000 eval_every=200 token=hunter2"
-
-
-@pytest.fixture(autouse=True)
-def local_trackers(monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path.cwd()}/mlflow.db")
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for name in ("CACHE", "CONFIG", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(Path.cwd() / "wandb-home"))
 
 
 def wandb_records(path):

@@ -50,11 +50,9 @@ class IndexedSource(Source):
         return self.load(loaded.position, loaded.size, cutter)
 
     def samples_before(self, position: int) -> int:
-        return self.order.samples_before(position) if isinstance(self.order, BudgetOrder) else position
+        return self.order.samples_before(position)
 
     def steps_for(self, samples: Fraction | int, position: int) -> int:
-        if not isinstance(self.order, BudgetOrder):
-            return super().steps_for(samples, position)
         ends = range(position, position + (math.ceil(samples) + 1) * self.batch_size, self.batch_size)
         return bisect.bisect_left(ends, self.samples_before(position) + samples, key=self.samples_before)
 

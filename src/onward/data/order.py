@@ -14,7 +14,14 @@ _ROUNDS = 6
 _BLOCK = 2**14  # positions computed at once, so that NumPy's overhead per call is spread over many steps
 
 
-class Order:
+class _Full:
+    """Of orders that have a sample at every position."""
+
+    def samples_before(self, position: int) -> int:
+        return position
+
+
+class Order(_Full):
     """A new permutation for every pass over `size` samples, or independent weighted draws."""
 
     def __init__(self, key: int, size: int, shuffle: bool = True, weights: Any = None) -> None:
@@ -35,7 +42,7 @@ class Order:
         return _permute(offsets, mix(self.key, passes), self.size) if self.shuffle else offsets
 
 
-class BucketOrder:
+class BucketOrder(_Full):
     """Each bucket has an `Order` of its own. They take turns to fill a batch, evenly and in proportion to size."""
 
     def __init__(self, key: int, buckets: Any, size: int, batch_size: int, shuffle: bool) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,6 @@ from onward.cluster.watch import pulse
 from onward.engine.best import Best
 from onward.engine.crew import Crew
 from onward.engine.evaluation import evaluate
-from onward.engine.experiment import Change
 from onward.engine.memory import Remembered
 from onward.engine.meter import Meter
 from onward.engine.step import Stepper
@@ -53,7 +52,9 @@ class Result:
 
 
 class Trainer:
-    """Takes a run from wherever it stands to its end. All that a checkpoint holds is listed in `bulk` and `save`."""
+    """Takes a run from wherever it stands to its end. All that a checkpoint holds is listed in `bulk` and `save`,
+    and put back by resume.py.
+    """
 
     def __init__(self, crew: Crew, path: Path, tiers: Tiers, about: dict[str, Any]) -> None:
         self.crew, self.world, self.timeline, self.settings = crew, crew.world, crew.timeline, crew.timeline.settings
@@ -209,27 +210,3 @@ class Trainer:
         if self.saver:
             meta["last weights"] = self.timeline.holdings.sketch() if self.finished and not self.crew.shards else None
             self.saver.save(self.done, meta | self.about, parts)
-
-    def load(
-        self, meta: dict[str, Any], own: dict[str, Any], leaders: dict[str, Any], changes: Mapping[str, Change]
-    ) -> None:
-        """`own` and `leaders` are what `save` calls `training`. They differ only under local SGD."""
-        self.done, self.metrics_bytes = meta["step"], meta["metrics_bytes"]
-        self.best, self.latest, self.stepper_state = Best(**meta["best"]), meta["latest"], own["stepper"]
-        self.meter.load_state_dict(own["meter"])
-        if any(key.rpartition("/")[2].startswith("best") and kind is Change.OTHER for key, kind in changes.items()):
-            self.best = Best()  # it was measured otherwise
-        for name, driver in self.timeline.drivers.items():
-            changed = {key.removeprefix(name) for key in changes if key.startswith(f"{name}optimizer")}
-            state = own["drivers"].get(name)
-            if state and not changed & {"optimizer", "optimizer.params"}:
-                state["slots"] = self.crew.own_slots(driver, state["slots"])
-                driver.load_state_dict(
-                    state, Change.RATE in changes.values(), {key.partition(".")[2] for key in changed}
-                )
-            if state and (Change.RATE in changes.values() or changed & {"optimizer", "optimizer.params"}):
-                driver.replay(state["scores"], *self.timeline.seen_by(driver, self.done))
-        if meta["hardware"] == self.about["hardware"]:
-            self.tiers.load_state_dict(leaders["tiers"][self.world.rank])
-        if self.crew.synchronizer and leaders["synchronizer"]:
-            self.crew.synchronizer.load_state_dict(leaders["synchronizer"])

@@ -10,6 +10,9 @@ import torch
 
 from onward.cluster.world import World
 from onward.engine import experiment
+from onward.engine.best import Best
+from onward.engine.crew import Crew
+from onward.engine.driver import Driver
 from onward.engine.experiment import Change, Experiment
 from onward.engine.loop import Trainer
 from onward.engine.timeline import Timeline
@@ -93,7 +96,7 @@ class Earlier:
         journal, sharded = trainer.journal, trainer.crew.shards is not None
         own = self.checkpoint.read("training", self.rank, later=lambda key: sharded and "/slots/" in key)
         leaders = self.checkpoint.read("training") if self.rank else own
-        trainer.load(self.meta, own, leaders, self.changes)
+        self._load(trainer, own, leaders)
         if self.other_start and not (self.gives_weights or self.inherited):
             journal.warn(
                 "The model has other first weights than this run began with. They are replaced by the checkpoint's; "
@@ -121,6 +124,37 @@ class Earlier:
             )
         elif not self.timeline.settings.threads:
             torch.set_num_threads(self.meta["threads"])  # sums round differently with another number of threads
+
+    def _load(self, trainer: Trainer, own: dict[str, Any], leaders: dict[str, Any]) -> None:
+        """`own` and `leaders` are what `Trainer.save` calls `training`. They differ only under local SGD."""
+        meta, crew = self.meta, trainer.crew
+        trainer.done, trainer.metrics_bytes, trainer.latest = self.done, meta["metrics_bytes"], meta["latest"]
+        others = (key.rpartition("/")[2] for key, kind in self.changes.items() if kind is Change.OTHER)
+        trainer.best = (
+            Best() if self.inherited and any(key.startswith("best") for key in others) else Best(**meta["best"])
+        )
+        trainer.stepper_state = own["stepper"]
+        trainer.meter.load_state_dict(own["meter"])
+        for name, driver in self.timeline.drivers.items():
+            if state := own["drivers"].get(name):
+                self._load_driver(driver, name, state, crew)
+        if meta["hardware"] == self.about["hardware"] and not (
+            self.inherited and Change.OTHER in self.changes.values()
+        ):
+            trainer.tiers.load_state_dict(leaders["tiers"][crew.world.rank])
+        if crew.synchronizer and leaders["synchronizer"]:
+            crew.synchronizer.load_state_dict(leaders["synchronizer"])
+
+    def _load_driver(self, driver: Driver, name: str, state: dict[str, Any], crew: Crew) -> None:
+        """What the command has changed wins over what was saved. Another optimizer has no use for any of it."""
+        options = {
+            key.partition("optimizer")[2].lstrip(".") for key in self.changes if key.startswith(f"{name}optimizer")
+        }
+        another, new_rates = bool(options & {"", "params"}), Change.RATE in self.changes.values()
+        if not another:
+            driver.load_state_dict(state | {"slots": crew.own_slots(driver, state["slots"])}, new_rates, options)
+        if another or new_rates:
+            driver.replay(state["scores"], *self.timeline.seen_by(driver, self.done))
 
     def _refuse_another_experiment(self) -> None:
         def accepted(name: str) -> bool:

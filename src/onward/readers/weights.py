@@ -37,6 +37,8 @@ def _load(path: Path) -> Any:
 def read_file(path: Path) -> dict[str, Tensor]:
     """A state dict from safetensors, or from `torch.save` by the loader that runs no code."""
     state = _load(path)
+    for key in ("state_dict", "model_state_dict"):  # as in Lightning's checkpoints, and in those of PyTorch's tutorial
+        state = state[key] if isinstance(state, Mapping) and isinstance(state.get(key), Mapping) else state
     if not isinstance(state, Mapping) or not all(
         isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items()
     ):
