@@ -28,8 +28,8 @@ def trainer(watch, folder, device, precision, clip=None):
 
 
 def fit_with_lightning(module, loaders, recipe, watch, folder):
-    if recipe.compile is True:
-        module.loss = torch.compile(module.loss)
+    if watch.mode:
+        module.loss = torch.compile(module.loss, mode=watch.mode)
     trainer(watch, folder, recipe.device, recipe.precision, recipe.clip).fit(module, loaders)
 
 
@@ -40,8 +40,9 @@ def loader(dataset, batch_size, recipe, **options):
     return torch.utils.data.DataLoader(dataset, batch_size, sampler=sampler, **workers, **options)
 
 
-def baseline(watch, folder, preset, overrides, channels_last):
+def baseline(watch, folder, preset, overrides, channels_last, mode):
     """The `with_lightning` of the file that is named after the preset's recipe."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
+    watch.mode = mode
     module = importlib.import_module(preset.partition("/")[0])
     module.with_lightning(layout, Config().read(preset).override(overrides), watch, folder)

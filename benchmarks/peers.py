@@ -21,10 +21,10 @@ def made(name, device, folder):
 
 
 class WithLoss(nn.Module):
-    def __init__(self, job, compiled):
+    def __init__(self, job, mode):
         super().__init__()
         self.model, self.images = job.model, job.images
-        self.loss = torch.compile(job.loss) if compiled else job.loss
+        self.loss = torch.compile(job.loss, mode=mode) if mode else job.loss
 
     def forward(self, batch):
         if self.images:
@@ -32,7 +32,7 @@ class WithLoss(nn.Module):
         return self.loss(self.model, batch, "mean")
 
 
-def peer(watch, folder, trainer, name, device, compiled):
+def peer(watch, folder, trainer, name, device, mode):
     job, gpu = made(name, device, folder), device == "cuda"
     job.model.to(device, memory_format=torch.channels_last if job.images else torch.preserve_format)
     torch.backends.cudnn.benchmark = True
@@ -40,7 +40,7 @@ def peer(watch, folder, trainer, name, device, compiled):
     workers = {"num_workers": 8, "pin_memory": True, "persistent_workers": True} if gpu else {}
     loader = DataLoader(job.data, job.batch_size, shuffle=True, drop_last=True, collate_fn=job.collate, **workers)
     watch.begin()
-    TRAINERS[trainer](WithLoss(job, compiled), job.optimizer(), loader, watch, device, folder)
+    TRAINERS[trainer](WithLoss(job, mode), job.optimizer(), loader, watch, device, folder)
 
 
 def step(model, optimizer, batch, device):
@@ -72,9 +72,13 @@ def ignite(model, optimizer, loader, watch, device, folder):
 
 
 def accelerate(model, optimizer, loader, watch, device, folder):
-    from accelerate import Accelerator
+    from accelerate import Accelerator, DataLoaderConfiguration
 
-    accelerator = Accelerator(cpu=device == "cpu", mixed_precision="bf16" if device == "cuda" else "no")
+    accelerator = Accelerator(
+        cpu=device == "cpu",
+        mixed_precision="bf16" if device == "cuda" else "no",
+        dataloader_config=DataLoaderConfiguration(non_blocking=True),
+    )
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     while True:
         for index, batch in enumerate(loader):
@@ -110,6 +114,7 @@ def trainer(model, optimizer, loader, watch, device, folder):
         report_to="none",
         disable_tqdm=True,
         remove_unused_columns=False,
+        accelerator_config={"non_blocking": True},
         use_cpu=device == "cpu",
         bf16=device == "cuda",
         dataloader_drop_last=True,
@@ -191,8 +196,8 @@ def onward_train(watch, folder, preset, overrides):
     """A recipe, on the command's own path."""
     from pathlib import Path
 
-    from onward.cli.train import train
     from onward.config import Config
+    from onward.configured import train_recipe
 
     with ticking(watch):
-        train(Config().read(preset).override(overrides), "benchmark", Path(folder, "run"), None)
+        train_recipe(Config().read(preset).override(overrides), "benchmark", Path(folder, "run"), None)

@@ -35,7 +35,9 @@ class Stopwatch:
 
     def tick(self, loss):
         """`loss` is a scalar tensor, or a function that gives one."""
-        self.losses.append(loss if callable(loss) else loss.detach())
+        self.losses.append(
+            loss if callable(loss) else loss.detach().to(loss.device, copy=loss.is_cuda)
+        )  # a graph overwrites it
         self.left -= 1
         if self.left:
             return

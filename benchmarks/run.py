@@ -59,10 +59,15 @@ RECIPES = {
 }
 
 
+def _modes(device):
+    """Those of `torch.compile`."""
+    return {"": None, ", compiled": "default"} | ({", CUDA graphs": "reduce-overhead"} if device == "cuda" else {})
+
+
 def model_entries(name, device):
     entries = [
-        Entry(peer + ", compiled" * compiled, "peers.peer", (peer, name, device, compiled))
-        for compiled in (False, True)
+        Entry(peer + suffix, "peers.peer", (peer, name, device, mode))
+        for suffix, mode in _modes(device).items()
         for peer in PEERS
     ]
     return [
@@ -77,21 +82,29 @@ def recipe_entries(case, device, data):
     gpu, recipe = device == "cuda", case.preset.partition("/")[0]
     overrides = f"{case.overrides} device={device} {'precision=bf16' if gpu else case.on_cpu}".split()
     overrides += [f"data.path={data}"] * bool(data)
-    entries = []
-    for compiled in (False, True)[: 1 + (recipe != "tables" and (gpu or case.compiles))]:
-        own, suffix = [*overrides, f"compile={compiled}"], ", compiled" * compiled
-        # torch.compile refuses the baseline's gradient penalties.
-        for last in () if compiled and recipe == "stylegan" else (False, True)[: 1 + (recipe != "uda")]:
-            name = f"Lightning{', channels-last' * last}{suffix}"
-            entries.append(Entry(name, "beside.baseline", (case.preset, own, last)))
-        entries.append(Entry(f"Onward{suffix}", "peers.onward_train", (case.preset, own)))
-    return entries
+    # torch.compile refuses the baseline's gradient penalties, and cannot capture that of tables.
+    modes = _modes(device) if recipe not in ("stylegan", "tables") and (gpu or case.compiles) else {"": None}
+    entries = [
+        Entry(
+            f"Lightning{', channels-last' * last}{suffix}",
+            "beside.baseline",
+            (case.preset, [*overrides, f"compile={bool(mode)}"], last, mode),
+        )
+        for suffix, mode in modes.items()
+        for last in ([False] if recipe == "uda" else [True] if mode else [False, True])
+    ]
+    if gpu:
+        entries.append(Entry("Onward, compile=true", "peers.onward_train", (case.preset, [*overrides, "compile=true"])))
+    entries.append(Entry("Onward", "peers.onward_train", (case.preset, overrides)))
+    return entries + [Entry(AGAIN, "peers.onward_train", (case.preset, overrides))] * (
+        recipe == "stylegan" and case.compiles
+    )
 
 
 def tabulate(name, entries):
     """Prints the case's table, and returns its row of the summary."""
-    first = [entry for entry in entries if entry.name != AGAIN]
-    peer, ours = (min((e for e in first if e.ours is side), key=lambda e: e.median) for side in (False, True))
+    peer = min((entry for entry in entries if not entry.ours), key=lambda entry: entry.median)
+    ours = min((entry for entry in entries if entry.ours), key=lambda entry: len(entry.name))  # the one with no flag
     print(f"\n| {name} | ms a step (range) | × the fastest peer | start-up and compiling, s | peak GB | mean loss |")
     print("| --- " * 6 + "|")
     for entry in entries:
@@ -146,6 +159,8 @@ def main():
         else:
             entries, steps = model_entries(name, options.device), MODELS[name]
         entries = [e for e in entries if not options.only or any(part in e.name for part in options.only)]
+        if len({entry.ours for entry in entries}) < 2:
+            parser.error("--only must leave both Onward and a peer")
         large = bool(case and case.on_cpu)
         steps, turns = (max(steps, 64), options.turns) if gpu else (steps, min(options.turns, 2 if large else 99))
         with tempfile.TemporaryDirectory() as caches:

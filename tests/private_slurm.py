@@ -54,7 +54,7 @@ def field(job, name):
 
 
 def cancel_all():
-    if queued := call("squeue", "--noheader", "--format=%i").split():
+    if queued := call("squeue", "--noheader", "--format=%F").split():
         subprocess.run(["scancel", *queued], timeout=120)
     wait_for(lambda: not call("squeue", "--noheader"))
 

@@ -36,7 +36,7 @@ def test_every_trainer_takes_the_same_steps(monkeypatch):
         peers.onward_fit(ours := Losses(), "ours", "small", "cpu", {"compile": False})
     for trainer in peers.TRAINERS:
         with pytest.raises(race.Done):
-            peers.peer(theirs := Losses(), "theirs", trainer, "small", "cpu", False)
+            peers.peer(theirs := Losses(), "theirs", trainer, "small", "cpu", None)
         assert theirs == pytest.approx(ours, rel=1e-5), trainer
     assert ours[-1] < ours[0]
 

@@ -59,6 +59,7 @@ def test_train_eval_and_export():
         "config.yaml",
         "environment.json",
         "experiment.json",
+        "history.jsonl",
         "log.txt",
         "metrics.jsonl",
         "tensorboard",
@@ -95,7 +96,7 @@ def test_a_new_rate_and_length_continue_and_other_changes_say_how_to_fork():
     jobs.cli("train line.py:Line lr=0.05 steps=40 --out run")
     assert "lr: 0.1 → 0.05" in jobs.log() and jobs.rows("run")[-1]["lr"] == 0.05
     refusal = jobs.command("train", "line.py:Line", "slope=1", "--out", "run", fails=True).stderr
-    assert "slope: 3.0 → 1.0" in refusal and "--weights run/checkpoints/step-00000040" in refusal
+    assert "slope: 3.0 → 1.0" in refusal and "onward fork run/checkpoints/step-00000040" in refusal
     jobs.cli("train line.py:Line slope=1 --out fork --weights run/checkpoints/step-00000040")
     assert "Starting at step 0 with the weights of model, ema" in jobs.log("fork")
 

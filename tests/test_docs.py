@@ -56,7 +56,7 @@ def parse(words):
     """For a command that needs a cluster, or weights that are not ours to ship: its options and settings are sound."""
     given = typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:]).params
     if "/" in given.get("config", ""):
-        Config().read(given["config"]).override(given["overrides"]).recipe()
+        Config().read(given["config"]).override(given["overrides"] or ()).recipe()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)

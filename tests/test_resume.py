@@ -111,7 +111,7 @@ def other_loss(model, batch):
 def test_any_other_change_is_refused_by_key_with_the_way_to_fork(change, key, finished):
     jobs.fit(save_every=5) if finished else jobs.crashing(jobs.fit, at=8, save_every=5)
     files = {path: path.read_bytes() for path in Path("run").rglob("*.*") if path.name != "log.txt" and path.is_file()}
-    with pytest.raises(OnwardError, match="weights='run/checkpoints/step-") as refusal:
+    with pytest.raises(OnwardError, match="fork='run/checkpoints/step-") as refusal:
         jobs.fit(**change)
     assert key in str(refusal.value)
     assert files == {path: path.read_bytes() for path in files}

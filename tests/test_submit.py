@@ -1,7 +1,6 @@
 """What `onward submit` refuses, and when a job requeues. Neither needs Slurm."""
 
 import shlex
-import sys
 from pathlib import Path
 
 import jobs
@@ -41,12 +40,6 @@ def test_refusals_leave_nothing_behind(arguments, message):
     with pytest.raises(OnwardError, match=message):
         jobs.cli(shlex.join(["submit", "paced.py:Paced", *arguments]))
     assert {path.name for path in Path().iterdir()} <= {"paced.py", "__pycache__"}
-
-
-def test_without_submitit(monkeypatch):
-    monkeypatch.setitem(sys.modules, "submitit", None)
-    with pytest.raises(OnwardError, match="pip install submitit"):
-        jobs.cli("submit paced.py:Paced")
 
 
 @pytest.mark.parametrize("limit", ["3", "2:01", "1:00:00", "0-1", "0-0:03", "1-0:0:0", "0", "unlimited"])

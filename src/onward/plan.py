@@ -35,6 +35,10 @@ class Step(Generic[Number]):
     def __getitem__(self, name: str) -> Number:
         return self.values[name]
 
+    def warmed(self: "Step[float]", steps: int) -> float:
+        """For a schedule: a factor that rises to 1 in so many steps."""
+        return min(1, (self.index + 1) / (steps or 1))
+
     def _is_no_number(self, *_: object) -> NoReturn:
         raise OnwardError("A schedule or loss gets a Step, not a number. Use step.index or step.fraction.")
 

@@ -6,6 +6,7 @@ So that is allowed for the length of each product that gains, once one that need
 """
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -37,11 +38,13 @@ def _mkl_is_slow() -> bool:
 class Rate:
     halved = _mkl_is_slow()  # whether large products now run at half the processor's rate
     restored = False  # whether they would, but for `quick_products`
+    thread = 0
 
 
 @contextlib.contextmanager
 def quick_products(weights: Iterable[Tensor]) -> Iterator[None]:
     """Does nothing if the user has chosen a precision for products."""
+    Rate.thread = threading.get_ident()
     gains = Rate.halved and any(weight.ndim > 1 and weight.numel() >= _LARGE_WEIGHT for weight in weights)
     if not (gains and _BACKENDS.mkldnn.matmul.fp32_precision in ("none", "ieee") and _is_exact()):
         yield
@@ -87,6 +90,8 @@ def _by_size(kernel: Callable[..., Tensor], first: int) -> Callable[..., Tensor]
 
 
 def _at(precision: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if threading.get_ident() != Rate.thread:  # the switch is the whole process's, so only one may throw it
+        return function(*arguments, **options)
     before = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
     torch._C._set_fp32_precision_setter("mkldnn", "matmul", precision)
     try:

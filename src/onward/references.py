@@ -63,8 +63,16 @@ def resolved(
 
 def escaped(value: Any) -> Any:
     """Settings as a YAML file must hold them to mean themselves."""
+    return _replaced(value, "${", "$${")
+
+
+def unescaped(value: Any) -> Any:
+    return _replaced(value, "$${", "${")
+
+
+def _replaced(value: Any, old: str, new: str) -> Any:
     if isinstance(value, Mapping):
-        return {key: escaped(item) for key, item in value.items()}
+        return {key: _replaced(item, old, new) for key, item in value.items()}
     if isinstance(value, list):
-        return [escaped(item) for item in value]
-    return value.replace("${", "$${") if isinstance(value, str) else value
+        return [_replaced(item, old, new) for item in value]
+    return value.replace(old, new) if isinstance(value, str) else value

@@ -65,7 +65,7 @@ class Section(BaseModel):
 
 
 def _without_credentials(url: str | None) -> str | None:
-    if url and re.search(r"://[^/]*:[^/]*@|\?", url):
+    if url and re.search(r"://[^/]*:.*@|https?://[^/]*@|\?", url):
         raise ValueError("should hold no password or query, as it is saved. Give those in FSSPEC_ variables")
     return url
 

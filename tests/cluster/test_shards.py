@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from onward import Mean
-from onward.run import checkpoint
+from onward.run import tensors
 
 
 class Model(nn.Module):
@@ -72,7 +72,7 @@ def test_sharded_training_resumes_exactly():
 
 
 def watching_reads(**settings):
-    read = checkpoint.Stored.__getitem__
+    read = tensors.Stored.__getitem__
 
     def checked(self, rows):
         tensor = read(self, rows)
@@ -80,7 +80,7 @@ def watching_reads(**settings):
             assert len(tensor) <= math.ceil(self.shape[0] / int(ranks.os.environ["WORLD_SIZE"]))
         return tensor
 
-    checkpoint.Stored.__getitem__ = checked
+    tensors.Stored.__getitem__ = checked
     job(**settings)
 
 

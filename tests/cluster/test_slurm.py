@@ -179,6 +179,7 @@ def test_the_manuals_examples_are_accepted():
     (sweep,) = re.findall(r"^onward (sweep .+ --submit.*)", page.with_name("sweeps.md").read_text(), re.MULTILINE)
     job = re.search(r"job (\d+)", jobs.cli(f"{sweep} --slurm hold"))[1]
     assert len(call("squeue", "--noheader", "--array", f"--jobs={job}").splitlines()) == 6
+    assert jobs.cli("status sweeps/rates").count("2 of 2 waiting") == 3
 
 
 def test_a_sweep_is_an_array_whose_jobs_requeue_alone():

@@ -118,7 +118,7 @@ def test_unusable_tables_are_counted_named_and_scored_and_damaged_ones_need_cons
     edit_line(3, lambda html: html["cells"].pop())
     with Path("tables/labels.jsonl").open("a") as file:
         file.write('{"filename": "00.png", "split": "other", "html": {}}\n{"filename": "01.pn')
-    with pytest.raises(OnwardError, match="(?s)4 of 18.*skip_bad.*jsonl, line 4.*14.png is cut.*'other'.*line 18"):
+    with pytest.raises(OnwardError, match="(?s)jsonl, line 4.*14.png is cut.*'other'.*line 18.*4 of 18.*skip_bad"):
         survey()
     jobs.cli(f"train {grids.TINY} data.skip_bad=true steps=1 --out run")
     assert jobs.rows("run")[-1]["val/tables"] == 4 and jobs.rows("run")[-1]["val/recall"] <= 0.5

@@ -12,6 +12,7 @@ from onward import OnwardError
 from onward.catalogue import entries
 from onward.cli import app
 from onward.config import Config, presets
+from onward.run.summary import Summary
 
 
 def numbers(bad=(), count=150):
@@ -93,7 +94,7 @@ def test_references_follow_inheritance_overrides_and_defaults():
 
 def test_text_from_the_command_line_stays_text_through_the_saved_config():
     jobs.cli("train line.py:Line 'note=${steps} $${a' --out run")
-    assert Config().read("run/config.yaml").recipe()[0].note == "${steps} $${a"
+    assert Config().read("run/config.yaml").recipe()[0].note == Summary(Path("run")).config["note"] == "${steps} $${a"
 
 
 @pytest.mark.parametrize(

@@ -103,15 +103,23 @@ def test_a_mirror_is_never_taken_from_another():
         jobs.fit(mirror="mirror", out="other", steps=20)
     with pytest.raises(OnwardError, match="another experiment"):
         jobs.fit(mirror="mirror", out="empty", seed=1)
+    jobs.fit(mirror="its-own", out="empty", seed=1)
     with pytest.raises(OnwardError, match="no mirror, but holds"):
         jobs.fit(mirror="other", out="new")
     assert before == {path: path.read_bytes() for path in Path("mirror").rglob("*.safetensors")}
+
+    jobs.fit(mirror="mirror", out="longer", steps=30)
+    with pytest.raises(OnwardError, match="steps: 30 → 10"):
+        jobs.fit(mirror="mirror")
+    assert jobs.rows("run")[-1]["step"] == jobs.last_checkpoint("run").meta["step"] == 10
 
 
 @pytest.mark.parametrize(
     ("url", "message"),
     [
         ("sftp://me:hunter2@127.0.0.1/x", "no password"),
+        ("sftp://me:hunter2/x@127.0.0.1/x", "no password"),
+        ("https://hunter2@127.0.0.1/x", "no password"),
         ("nonsense://x", "Give a folder"),
         ("run/copy", "lies in the run"),
     ],

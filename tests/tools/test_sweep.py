@@ -59,10 +59,12 @@ def test_finished_runs_are_not_passed_off_for_changed_code_or_settings(here):
     line = "sweep line.py:Line --grid lr=0.01,0.02 --out sweep"
     jobs.cli(line)
     jobs.refused(f"{line} slope=2", "another experiment")
+    jobs.refused("sweep line.py:Line slope=2 --grid lr=0.5 --out sweep --submit", "slope changed")
+    jobs.refused("sweep line.py:Line steps=30 --grid lr=0.5 --out sweep", "steps changed")
     jobs.cli(f"{line} steps=30")
     assert logged_step("sweep/002-lr-0.02") == 30
     Path("line.py").write_text(Path("line.py").read_text().replace(".square()", ".abs()"))
-    jobs.refused(f"{line} steps=30", "another experiment")
+    jobs.refused("sweep line.py:Line steps=30 --grid lr=0.5 --out sweep", "(?s)another experiment.*loss")
 
 
 def test_a_search_that_was_cut_short_chooses_what_an_unbroken_one_does(here):
@@ -99,6 +101,7 @@ def test_lists_and_spaces_in_a_grid():
         ("--grid lr=1 --search slope=1..2", "a grid or a search"),
         ("--grid seed=1,2 --seeds 2", "not both"),
         ("--seeds 100000", "at most 10,000"),
+        ("--grid token=a,b", "token is a secret"),
         ("--gpus 1", "Add --submit"),
         ("--score loss", "together"),
     ],

@@ -41,8 +41,8 @@ def command(
 
 
 def _train(order: dict[str, Any]) -> None:
-    from onward.cli.train import train
     from onward.config import Config
+    from onward.configured import train_recipe
 
     out, weights = (order[key] and Path(order[key]) for key in ("out", "weights"))
-    train(Config.from_plain(order), order["name"], out, weights)
+    train_recipe(Config.from_plain(order), order["name"], out, weights)

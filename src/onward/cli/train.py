@@ -23,14 +23,12 @@ def command(
 def train(
     settings: "Config", name: str, out: Path | None, weights: Path | None, fork: "Fork | None" = None, nproc: int = 1
 ) -> None:
-    """What each process of a run does, however it was started."""
     from onward.cluster.launcher import is_launched, run_processes
 
-    recipe, found_as = settings.recipe()  # before any others start, so that a mistake is reported once
     if nproc > 1 and not is_launched():  # each runs this same command, and finds its place in its environment
+        settings.recipe()  # so that a mistake is reported once
         raise typer.Exit(run_processes(nproc, [sys.executable, "-m", "onward", *sys.argv[1:]]))
 
-    from onward.engine.start import Start, launch
-    from onward.trained import first_state
+    from onward.configured import train_recipe
 
-    launch(recipe.stages(first_state(recipe)), recipe, Start(out, weights, fork, found_as, name))
+    train_recipe(settings, name, out, weights, fork)

@@ -21,6 +21,7 @@ from onward.run.checkpoint import Checkpoint, Damaged, checkpoints_in
 from onward.run.fork import origin_of
 from onward.run.journal import Journal
 from onward.run.weights import newest_sound
+from onward.settings import Settings
 
 
 def is_same_run(path: Path, old: Experiment, new: Experiment) -> bool:
@@ -34,6 +35,30 @@ def is_same_run(path: Path, old: Experiment, new: Experiment) -> bool:
             return not meta["finished"] or not _started_elsewhere(meta, new)
         return True
     return not kinds
+
+
+def objection_to(facts: Experiment, settings: Settings, meta: dict[str, Any]) -> str:
+    """The differences, a line each, for which a run could not continue from the checkpoint with this `meta`."""
+    old, done = meta["experiment"], meta["step"]
+    new = facts | {key: old[key] for key in ("weights", "first weights")}
+    changes = experiment.changes(old, new, done, scored=meta["best"]["step"] is not None)
+    refused = _refused(changes, settings)
+    if new["steps"] <= done:
+        refused |= {key: kind for key, kind in changes.items() if kind in (Change.RATE, Change.LENGTH)}
+    return _listed(refused, old, new)
+
+
+def _refused(changes: Mapping[str, Change], settings: Settings) -> dict[str, Change]:
+    def accepted(name: str) -> bool:
+        return any(name == key or name.startswith(f"{key}.") for key in settings.accept)
+
+    return {
+        key: kind for key, kind in changes.items() if kind is Change.OTHER and not accepted(experiment.name_of(key))
+    }
+
+
+def _listed(changes: Mapping[str, Change], old: Experiment, new: Experiment) -> str:
+    return "".join(f"\n  {line}" for line in experiment.explain(changes, old, new))
 
 
 def _started_elsewhere(meta: dict[str, Any], new: Experiment) -> bool:
@@ -157,15 +182,11 @@ class Earlier:
             driver.replay(state["scores"], *self.timeline.seen_by(driver, self.done))
 
     def _refuse_another_experiment(self) -> None:
-        def accepted(name: str) -> bool:
-            return any(name == key or name.startswith(f"{key}.") for key in self.timeline.settings.accept)
-
-        refused = {key: kind for key, kind in self.changes.items() if kind is Change.OTHER}
-        if refused := {key: kind for key, kind in refused.items() if not accepted(experiment.name_of(key))}:
+        if refused := _refused(self.changes, self.timeline.settings):
             unseeded = any("data" in key for key in refused) and "recipe" not in self.about["config"]
             raise OnwardError(
                 f"{self.run} holds a {'finished' if self.meta['finished'] else 'started'} run of another experiment:"
-                f"{self._listed(refused)}\nUndo the change to continue it, or {self._fork()}\n"
+                f"{_listed(refused, self.old, self.new)}\nUndo the change to continue it, or {self._fork()}\n"
                 + "If the script draws or splits its data at random, seed that. " * unseeded
                 + f"If the change is harmless, add accept={','.join(map(experiment.name_of, refused))}"
             )
@@ -177,11 +198,8 @@ class Earlier:
         if unused := {key: kind for key, kind in self.changes.items() if kind in kinds}:
             raise OnwardError(
                 f"{self.run} is already at step {self.done}{' and finished' * self.meta['finished']}, so this change "
-                f"would apply to no step:{self._listed(unused)}\nMake the run longer, or {self._fork()}"
+                f"would apply to no step:{_listed(unused, self.old, self.new)}\nMake the run longer, or {self._fork()}"
             )
-
-    def _listed(self, changes: Mapping[str, Change]) -> str:
-        return "".join(f"\n  {line}" for line in experiment.explain(changes, self.old, self.new))
 
     def _fork(self) -> str:
         source = self.checkpoint.path

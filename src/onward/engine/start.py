@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,13 +19,14 @@ from onward.engine.crew import arranged
 from onward.engine.first_weights import FirstWeights
 from onward.engine.hardware import Hardware
 from onward.engine.loop import Result, Trainer
-from onward.engine.resume import Earlier, is_same_run
+from onward.engine.resume import Earlier, is_same_run, objection_to
 from onward.engine.tiers import Tiers
 from onward.engine.timeline import Timeline
 from onward.errors import OnwardError, interrupted
 from onward.followers import team
 from onward.followers.mirror import Mirror
 from onward.plan import Stage
+from onward.products import Rate
 from onward.recipe import Recipe
 from onward.run import directory
 from onward.run.fork import Fork
@@ -115,7 +117,7 @@ def _claim(start: Start, timeline: Timeline, facts: Any, journal: Journal, clean
         directory.claimed(start.out, name, facts, lambda run, old: is_same_run(run, old, facts))
     )
     if timeline.settings.mirror:
-        Mirror(path, timeline.settings.mirror).restore(journal)
+        Mirror(path, timeline.settings.mirror).restore(partial(objection_to, facts, timeline.settings), journal)
     if start.fork:
         start.fork.make(path, journal)
     return path
@@ -125,6 +127,7 @@ def _about(timeline: Timeline, world: World, config: dict[str, Any], facts: Any)
     """What each checkpoint says of its run."""
     settings, hardware = timeline.settings, timeline.hardware
     machine = {"device": hardware.name, "cpus": cpu_count(), "torch": str(torch.__version__), "processes": world.size}
+    machine |= {"instructions": torch.backends.cpu.get_cpu_capability(), "products": Rate.restored}
     machine |= {"compiles": not hardware.why_not_compile(settings.compile)}
     machine |= settings.model_dump(include={"micro_batch", "deterministic", "recompute", "shard", "backend"})
     about = {"config": config, "experiment": facts, "hardware": world.from_leader(lambda: machine)}

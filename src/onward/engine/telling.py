@@ -23,14 +23,13 @@ def failures(run: Path, world: World, journal: Journal, training: bool = False) 
     try:
         yield
     except BaseException as error:
+        cause = history.cause_of(error)
         if isinstance(error, OnwardError):
-            cause, told = str(error).partition("\n")[0], f"Error: {error}"
+            journal.record(f"Error: {error}")
         elif isinstance(error, PeerLost):
-            cause = told = "Lost contact with another process."
-        else:  # where, but not the message, which may quote anything
-            cause = type(error).__name__
-            told = f"Failed with {cause}:\n{''.join(traceback.format_tb(error.__traceback__))}"
-        journal.record(told)
+            journal.record(cause := "Lost contact with another process.")
+        else:
+            journal.record(f"Failed with {cause}:\n{''.join(traceback.format_tb(error.__traceback__))}")
         if world.leads and (training or not checkpoints_in(run)):
             history.record(run, "stopped" if isinstance(error, KeyboardInterrupt) else "failed", None, cause)
         raise

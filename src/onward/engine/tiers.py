@@ -66,7 +66,9 @@ class Tiers:
         elif self.chosen[self.key] or self.room or self.varying:
             self.journal.once(f"Compiling the step{', for sizes that vary' * bool(self.varying)}.")
         else:
-            self.journal.once("Steps run eagerly: batches hold Python values or ragged lists; make tensors of them.")
+            self.journal.once(
+                "Steps run eagerly: batches differ in more than their sizes, as ragged lists and Python values do."
+            )
 
     def resized(self, leg: Leg, pieces: Sequence[Piece]) -> None:
         if not self.key:
@@ -83,8 +85,10 @@ class Tiers:
         self.outlines[self.key] = list(dict.fromkeys(Outline.of(piece.batch) for pieces in batches for piece in pieces))
 
     def _find_varying(self) -> None:
-        static = self.chosen[self.key] or self.room
-        self.varying = None if static else Varying.among(self.outlines.get(self.key, ()))
+        """Beside programs of their own for the first layouts, it takes several odd ones."""
+        layouts, outlines = set(self.chosen[self.key]), self.outlines.get(self.key, [])
+        settled = not layouts or len(outlines) >= len(layouts) + _ODD_SHAPES
+        self.varying = Varying.among(outlines) if settled and not self.room else None
 
     def compiles(self, batch: Any) -> Hashable | None:
         """The batch's layout, if it is one that is compiled."""
@@ -111,8 +115,8 @@ class Tiers:
         if self.room or outline in outlines or len(outlines) >= enough:
             return
         outlines.append(outline)
-        if len(outlines) == enough and (varying := Varying.among(outlines)):
-            self.chosen[self.key], self.varying = [], varying
+        self._find_varying()
+        if self.varying:
             self.journal.once("Compiling the step, for sizes that vary.")
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """A follower's own process. It catches up every few seconds, and once more when the run ends or dies."""
 
 import os
-import re
 import sys
 import threading
 import time
@@ -13,7 +12,7 @@ from filelock import FileLock
 from onward.cluster.watch import kill_descendants
 from onward.followers.mirror import Mirror
 from onward.followers.trackers import Mlflow, Wandb
-from onward.readers.extras import first_line
+from onward.readers.extras import first_line, without_secrets
 from onward.run.journal import Journal
 
 _SECONDS_BETWEEN, _MOST_SECONDS_BETWEEN, _SECONDS_AS_AN_ORPHAN = 2, 120, 30
@@ -51,10 +50,6 @@ def follow(name: str, run: Path, target: str) -> bool:
                     return False
                 pause = min(2 * pause, _MOST_SECONDS_BETWEEN)
             ended.wait(pause)
-
-
-def without_secrets(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]*@|\?\S*=\S*", "", text)
 
 
 def _await_end(ended: threading.Event) -> None:

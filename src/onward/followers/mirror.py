@@ -4,17 +4,27 @@ A checkpoint there counts once it has its `SHA256SUMS`, which goes up last, afte
 """
 
 import contextlib
+import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 import fsspec
 
 from onward.errors import OnwardError
-from onward.readers.extras import first_line, missing
+from onward.readers.extras import first_line, missing, without_secrets
 from onward.run import directory, fork, history
-from onward.run.checkpoint import SUMS, Checkpoint, Damaged, best_saved, by_step, checkpoints_in, newest_readable
+from onward.run.checkpoint import (
+    SUMS,
+    Checkpoint,
+    Damaged,
+    best_saved,
+    by_step,
+    checkpoints_in,
+    name_of,
+    newest_readable,
+)
 from onward.run.files import new_folder, replacing
 from onward.run.journal import Journal
 
@@ -56,41 +66,56 @@ class Mirror:
         return {step: name for step, name in there if SUMS in self._listed(f"checkpoints/{name}")}
 
     def _require_own(self, adopts: bool = False) -> None:
-        """With `adopts`, any run there will do."""
+        """With `adopts`, any run there will do. So does one that never got to a checkpoint."""
         names = self._listed()
         if directory.ID not in names or ".lock" in names:  # with a lock, it is a run directory itself
             if taken := [name for name in directory.OWN_NAMES if name in names]:
                 raise OnwardError(f"mirror: {self.url} is no mirror, but holds {taken[0]}. Give an empty place.")
-        elif not adopts and self.files.cat_file(f"{self.root}/{directory.ID}").decode() != directory.identity(self.run):
+        elif not adopts and self._read(directory.ID).decode() != directory.identity(self.run) and self._complete():
             raise OnwardError(f"mirror: {self.url} holds another run than {self.run}. Give each run its own URL.")
+
+    def _read(self, name: str) -> bytes:
+        return self.files.cat_file(f"{self.root}/{name}")
 
     # Down
 
-    def restore(self, journal: Journal) -> None:
-        """Fetch the run, if the mirror is further on than the directory is."""
+    def restore(self, objection: Callable[[dict[str, Any]], str], journal: Journal) -> None:
+        """Fetch the run, if the mirror is further on than the directory is. Nothing here is changed if there is an
+        `objection` to its checkpoint's `meta`.
+        """
         own = max(checkpoints_in(self.run), default=0)
         try:
             self._require_own(adopts=not own)
-            if not own and directory.ID in self._listed():
-                self._fetch(directory.ID, self.run / directory.ID)
+            if (
+                not own
+                and {directory.ID, directory.MARKER} <= self._listed().keys()
+                and self._read(directory.MARKER) == (self.run / directory.MARKER).read_bytes()
+            ):
+                self._fetch(directory.ID, self.run / directory.ID)  # for its trackers, even if it has no checkpoint
             ahead = {step: name for step, name in self._complete().items() if step > own}
-            if ahead and self._fetch_run(ahead, journal):
+            if ahead and self._fetch_run(ahead, objection, journal):
                 journal.info(f"Fetched step {max(checkpoints_in(self.run))} from {self.url}.")
             elif ahead and not own:
                 raise OnwardError(f"No checkpoint in {self.url} is sound. Restore one, or give another mirror.")
         except OnwardError:
             raise
         except Exception as error:  # each file system has errors of its own
-            problem = f"Cannot read the mirror {self.url}: {first_line(error)}."
+            problem = f"Cannot read the mirror {self.url}: {without_secrets(first_line(error))}."
             if not own:
                 raise OnwardError(f"{problem} Check the URL and the credentials.") from None
             journal.warn(f"{problem} Going on from the checkpoint here.")
 
-    def _fetch_run(self, ahead: dict[int, str], journal: Journal) -> bool:
+    def _fetch_run(self, ahead: dict[int, str], objection: Callable[[dict[str, Any]], str], journal: Journal) -> bool:
         """The newest sound checkpoint gets its name last, so that a fetch which is cut short begins again."""
         for name in ahead.values():
             try:
                 with self._fetched(name) as checkpoint:
+                    origin = json.loads(self._read(fork.FILE)) if fork.FILE in self._listed() else {}
+                    if origin.get("step") != checkpoint.meta["step"] and (differences := objection(checkpoint.meta)):
+                        raise OnwardError(
+                            f"mirror: {self.url} holds a run of another experiment:{differences}\n"
+                            "Undo the change to continue it, or give this run its own URL."
+                        )
                     for record in filter(self._listed().__contains__, _RECORDS):
                         self._fetch(record, self.run / record)
                     for folder in _GROWING:
@@ -140,7 +165,7 @@ class Mirror:
             }
             self._send_records()
             for number, parts in opened.items():
-                self._send_checkpoint(f"checkpoints/step-{number:08d}", parts, is_complete=number in there)
+                self._send_checkpoint(f"checkpoints/{name_of(number)}", parts, is_complete=number in there)
         kept = {best, *sorted({*there, step}, reverse=True)[:_KEPT]}
         for number, name in by_step(self._listed("checkpoints")).items():
             if number not in kept:
@@ -168,7 +193,7 @@ class Mirror:
                 self.sent[name] = stamp
 
     def _send_checkpoint(self, folder: str, parts: Mapping[str, IO[bytes]], is_complete: bool) -> None:
-        if is_complete and self.files.cat_file(f"{self.root}/{folder}/{SUMS}") == parts[SUMS].read():
+        if is_complete and self._read(f"{folder}/{SUMS}") == parts[SUMS].read():
             return
         self._remove(folder)
         for name in sorted(parts, key=lambda name: name == SUMS):

@@ -84,7 +84,7 @@ class Wandb(Tracker):
             allow_val_change=True,
             settings=self.wandb.Settings(silent=True, console="off", x_disable_meta=True, disable_code=True),
         )
-        self.sent = max([self.client.step - 1, 0, *self.closed.values()])
+        self.sent = max([self.client.step - 1, 0, *(step for name, step in self.closed.items() if self.id in name)])
         where = f"`wandb sync {Path(self.client.dir).parent}` uploads it" if self.client.offline else self.client.url
         Journal(run / "log.txt").info(f"W&B: {where}")
 

@@ -16,12 +16,12 @@ from onward.generative.pixels import at_a_time
 from onward.precision import float32
 from onward.readers.cache import cached
 from onward.readers.extras import explained, optional, quiet
+from onward.readers.images import IMAGENET
 from onward.readers.weights import digest_of, read_file, require_fit
 
 INCEPTION = "inception"
 
 _DINOV2 = "facebook/dinov2-large"
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Extractor:
@@ -64,7 +64,7 @@ class Extractor:
             self.network = library.AutoModel.from_pretrained(str(Path(name).expanduser()), use_safetensors=True)
         self.side = side or 224
         self.label = f"{Path(name).name}-{self.side}"
-        self.describe = lambda pixels: self.network(self._prepared(pixels, "bicubic", *_IMAGENET)).pooler_output
+        self.describe = lambda pixels: self.network(self._prepared(pixels, "bicubic", *IMAGENET)).pooler_output
 
     def _timm(self, name: str, weights: str | None, side: int | None) -> None:
         self.network = timm_network(name, weights, "eval.features", "eval.weights")

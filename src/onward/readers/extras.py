@@ -31,6 +31,11 @@ def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 
+def without_secrets(text: str) -> str:
+    """Without the credentials and the query of any URL in it."""
+    return re.sub(r"(?<=://)\S*@|\?\S*=\S*", "", text)
+
+
 @contextlib.contextmanager
 def explained(problem: str, remedy: str) -> Iterator[None]:
     """Around a download. The libraries and their backends have no common error, and one raises Exception itself."""

@@ -46,7 +46,7 @@ def _describe(path: Path, name: str, pictures: int) -> dict[str, Any]:
         "state": run.state,
         "remark": run.remark,
         "progress": f"{run.step:,} / {run.steps:,}",
-        "best": "{1} {2:.4g} at step {3:,}".format(*run.best) if run.best else "",
+        "best": run.best_in_words,
         "settings": _settings(run),
         "scores": {key: _last(curve) for key, curve in curves.items() if _is_score(key, curves)},
         "curves": {key: curve.thinned() for key, curve in curves.items() if key != "samples"},

@@ -84,6 +84,10 @@ def checkpoints_in(run: Path) -> dict[int, Checkpoint]:
     return {step: Checkpoint(run / "checkpoints" / name) for step, name in names.items()}
 
 
+def name_of(step: int) -> str:
+    return f"step-{step:08d}"
+
+
 def by_step(names: Iterable[str]) -> dict[int, str]:
     """Those of the names that are a checkpoint's, the newest first."""
     matches = (re.fullmatch(r"step-(\d+)", name) for name in names)

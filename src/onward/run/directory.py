@@ -100,6 +100,7 @@ def write_records(
             and json.loads((path / MARKER).read_text(encoding="utf-8")) != experiment
         ):
             metrics.rename(path / f"metrics-before-{datetime.now():%Y%m%d-%H%M%S}.jsonl")  # of another experiment
+            (path / ID).unlink(missing_ok=True)  # so trackers begin a new run too
         _write_records(path, config, experiment, device)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from onward.errors import OnwardError
 from onward.run import history
-from onward.run.checkpoint import best_saved, checkpoints_in
+from onward.run.checkpoint import SUMS, best_saved, checkpoints_in, digest, name_of
 from onward.run.files import new_folder, replacing, writable, write_text
 from onward.run.journal import Journal
 from onward.run.pictures import pictures_in
@@ -31,13 +31,16 @@ class Fork(NamedTuple):
         if not checkpoints_in(run):
             return False
         origin = origin_of(run)
-        if not origin or (self.source.exists() and origin["asked"] != self._asked):
+        if not origin or origin["at"] != self.at.lower() or not self._is_source_of(origin):
             raise OnwardError(f"{run} holds a run that is not this fork. Choose another directory.")
         return True
 
-    @property
-    def _asked(self) -> list[str]:
-        return [self.source.resolve().name, self.at.lower()]
+    def _is_source_of(self, origin: dict[str, Any]) -> bool:
+        """By the checkpoint's content while the source has it, and else by its name."""
+        there = checkpoints_in(self.source).get(origin["step"])
+        if (sums := (there.path if there else self.source) / SUMS).exists():
+            return digest(sums) == origin["digest"]
+        return bool({str(self.source), str(self.source.resolve())} & set(origin["source"]))
 
     def make(self, run: Path, journal: Journal) -> None:
         if self.is_made(run):
@@ -49,7 +52,8 @@ class Fork(NamedTuple):
         best = best_saved(others, checkpoint)
         with writable(run / FILE):
             origin = {"checkpoint": str(checkpoint.path), "step": step, "config": checkpoint.meta["config"]}
-            write_text(run / FILE, json.dumps(origin | {"asked": self._asked}, indent=1))
+            origin |= {"source": [str(self.source), str(self.source.resolve())], "at": self.at.lower()}
+            write_text(run / FILE, json.dumps(origin | {"digest": digest(checkpoint.path / SUMS)}, indent=1))
             if (parent / "metrics.jsonl").exists():  # a checkpoint may have been taken out of its run
                 with replacing(run / "metrics.jsonl") as copy:
                     shutil.copyfile(parent / "metrics.jsonl", copy)
@@ -61,7 +65,7 @@ class Fork(NamedTuple):
             history.record(run, "forked", step, f"from {checkpoint.path}")
             with new_folder(run / "checkpoints") as folder:
                 for number, copied in (({best: others[best]} if best else {}) | {step: checkpoint}).items():
-                    shutil.copytree(copied.path, folder / f"step-{number:08d}", copy_function=_link)
+                    shutil.copytree(copied.path, folder / name_of(number), copy_function=_link)
         journal.info(f"Forked from {checkpoint.path}.")
 
 

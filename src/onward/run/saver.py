@@ -16,7 +16,7 @@ from torch import Tensor
 
 from onward.cluster.watch import pulse
 from onward.cluster.world import World
-from onward.run.checkpoint import FORMAT, Damaged, best_saved, checkpoints_in, seal
+from onward.run.checkpoint import FORMAT, Damaged, best_saved, checkpoints_in, name_of, seal
 from onward.run.files import sync
 from onward.run.journal import Journal
 from onward.run.metrics import MetricLog
@@ -118,7 +118,7 @@ class Saver:
             if not problem:
                 seal(partial, meta, {name: value for sums, _ in outcomes for name, value in sums.items()})
                 sync(self.metrics.path)
-                partial.rename(self.folder / f"step-{step:08d}")
+                partial.rename(self.folder / name_of(step))
                 sync(self.folder)
                 self.saved = step
                 self._prune(partial)

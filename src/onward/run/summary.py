@@ -12,6 +12,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from onward.errors import OnwardError
+from onward.references import unescaped
 from onward.run import directory, history
 from onward.run.checkpoint import newest_readable
 from onward.settings import flatten
@@ -56,6 +57,10 @@ class Summary:
         return direction, name, best["score"], best["step"]
 
     @property
+    def best_in_words(self) -> str:
+        return "{1} {2:.4g} at {3:,}".format(*self.best) if self.best else ""
+
+    @property
     def remark(self) -> str:
         """The time left, or why the run is not running."""
         state, last = self.state, self.events[-1] if self.events else {}
@@ -81,7 +86,7 @@ class Summary:
     def config(self) -> dict[str, Any]:
         """By dotted key."""
         with contextlib.suppress(OSError, YAMLError, AttributeError):
-            return flatten(YAML(typ="safe").load(self.path / "config.yaml"))
+            return flatten(unescaped(YAML(typ="safe").load(self.path / "config.yaml")))
         return flatten(self.meta.get("config", {}))
 
 
@@ -89,9 +94,9 @@ def runs_in(paths: Sequence[Path]) -> list[Path]:
     """The runs that the paths are, or that lie up to two folders below them."""
 
     def below(path: Path, depth: int) -> Iterator[Path]:
-        if (path / directory.MARKER).exists():
+        if is_run := (path / directory.MARKER).exists():
             yield path
-        for folder in sorted(path.glob("[!.]*/")) if depth and not (path / directory.MARKER).exists() else ():
+        for folder in sorted(path.glob("[!.]*/")) if depth and not is_run else ():
             yield from below(folder, depth - 1)
 
     found: dict[Path, Path] = {}

@@ -40,11 +40,6 @@ def run(sweep: Sweep, parallel: int) -> None:
 def _run_all(sweep: Sweep, parallel: int, requests: Requests, journal: Journal) -> None:
     trials = sweep.trials()
     done = [trial for trial in trials if sweep.is_done(*trial)]
-    # One finished run is started again, which refuses if the code or the data has changed since.
-    for witness in done[:1]:
-        with _start(sweep, witness, 0, 1) as process:
-            if process.wait() and not requests.received:
-                raise OnwardError(_complaint(sweep, witness))
     waiting = sorted(set(trials) - set(done))
     journal.info(f"{len(trials):,} runs, of which {len(done):,} are finished. Their output is in {sweep.out}/output.")
     slots: dict[int, tuple[Trial, subprocess.Popen[bytes]]] = {}

@@ -5,18 +5,26 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from onward.catalogue import entries, grouped
 from onward.config import Config
+from onward.configured import train_recipe
 from onward.errors import OnwardError
 from onward.readers.extras import optional
 from onward.run import directory
 from onward.run.files import writable, write_text
 from onward.run.summary import Summary
-from onward.settings import flatten
+from onward.settings import LENGTHS, Settings, flatten
 from onward.sweep.ledger import Ledger
 from onward.sweep.ranking import ranked
 from onward.sweep.space import MOST_RUNS, Point, Space
 
 Trial = tuple[int, int]
+
+#: The settings that may differ among runs which are ranked together.
+_FREE = {
+    "data.path",
+    *(entry.key for title in ("Hardware", "Logging and saving") for entry in grouped(Settings)[title]),
+}
 
 
 @dataclass
@@ -46,10 +54,15 @@ class Sweep:
             raise OnwardError(f"{folder} is a run. Give the sweep a folder of its own.")
         if self.seeds > 1 and "seed" in space.axes:
             raise OnwardError("Vary the seed with --seeds or as a key, not both.")
+        if secret := next(
+            (entry.key for entry in entries(self.model) if entry.secret and entry.key in space.axes), None
+        ):
+            raise OnwardError(f"{secret} is a secret, and a sweep shows the values that it varies. Vary another key.")
         if space.trials:
             optional("optuna", "search")
         for point in space.extremes() if space.trials else space.grid():
             self.config(point, 0, "").typed(self.model, without="recipe")
+        self._require_same_experiment()
         with writable(self.ledger.path), self.ledger.changing() as content:
             searched = space.axes if space.trials else None
             if content.setdefault("search", searched) != searched:
@@ -60,10 +73,39 @@ class Sweep:
                 if frozenset(point.items()) not in known:
                     content["points"][str(len(content["points"]) + 1)] = point
 
+    def _require_same_experiment(self) -> None:
+        """All that is ranked together must be what this command would train."""
+        points, wanted = self.ledger.read()["points"], {number for number, _ in self.trials()}
+        runs = (
+            (int(number), point, Summary(self.ledger.run_of(int(number), point, 0))) for number, point in points.items()
+        )
+        finished = [(number, point, run) for number, point, run in runs if run.state == "finished"]
+        for number, point, run in finished:
+            changed = self._changed(point, 0, run) - _FREE - (set(LENGTHS) if number in wanted else set())
+            if changed:
+                raise OnwardError(
+                    f"{run.path} is of another experiment, as {', '.join(sorted(changed))} changed. Undo that, or "
+                    "choose another --out."
+                )
+        # Started again, a finished run trains nothing, but refuses if the code or the data has changed.
+        for _, point, run in [entry for entry in finished if not self._changed(entry[1], 0, entry[2]) & set(LENGTHS)][
+            :1
+        ]:
+            config = self.config(point, 0, "").override(["device=cpu", "trackers=[]", "mirror=none"])
+            train_recipe(config, run.path.name, run.path, Path(self.weights) if self.weights else None)
+
+    def _changed(self, point: Point, repeat: int, run: Summary) -> set[str]:
+        wanted = flatten(self.config(point, repeat, run.path.name).typed(self.model, without="recipe").as_config())
+        return {key for key, value in wanted.items() if run.config.get(key, None if key in LENGTHS else value) != value}
+
     def trials(self) -> list[Trial]:
         wanted = {frozenset(point.items()) for point in (() if self.space.trials else self.space.grid())}
         numbers = [int(n) for n, point in self.ledger.read()["points"].items() if frozenset(point.items()) in wanted]
-        return [(number, repeat) for number in numbers or range(1, self.space.size + 1) for repeat in range(self.seeds)]
+        return [
+            (number, repeat)
+            for number in (range(1, self.space.size + 1) if self.space.trials else numbers)
+            for repeat in range(self.seeds)
+        ]
 
     def point(self, number: int) -> Point:
         """A search chooses it now, if no process has before."""
@@ -87,17 +129,20 @@ class Sweep:
         return config
 
     def is_done(self, number: int, repeat: int) -> bool:
-        """Finished, and with the settings that are asked for now."""
-        if (
-            str(number) not in self.ledger.read()["points"]
-            or (run := Summary(self.run_of(number, repeat))).state != "finished"
-        ):
+        """Finished, with the length that is asked for now, and sent to the same trackers and mirror."""
+        if str(number) not in self.ledger.read()["points"]:
             return False
-        wanted = self.config(self.point(number), repeat, run.path.name).typed(self.model, without="recipe").as_config()
-        return all(run.config.get(key) == value for key, value in flatten(wanted).items())
+        run = Summary(self.run_of(number, repeat))
+        return run.state == "finished" and not self._changed(self.point(number), repeat, run) & {
+            *LENGTHS,
+            "trackers",
+            "mirror",
+        }
 
     def conclude(self) -> str:
         """The ranking, which is also kept in the sweep's folder."""
-        with self.ledger.changing(), contextlib.suppress(OSError):
-            write_text(self.ledger.folder / "ranking.txt", (text := ranked(self.ledger)) + "\n")
+        with self.ledger.changing():
+            text = ranked(self.ledger)
+            with contextlib.suppress(OSError):
+                write_text(self.ledger.folder / "ranking.txt", f"{text}\n")
         return text

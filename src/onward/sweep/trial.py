@@ -7,8 +7,8 @@ import sys
 import threading
 from pathlib import Path
 
-from onward.cli.train import train
-from onward.errors import OnwardError, exiting_on_error
+from onward.configured import train_recipe
+from onward.errors import exiting_on_error
 from onward.run import history
 from onward.run.checkpoint import checkpoints_in
 from onward.run.summary import Summary
@@ -19,13 +19,12 @@ def run(sweep: Sweep, number: int, repeat: int) -> None:
     path = sweep.run_of(number, repeat)
     try:
         config = sweep.config(sweep.point(number), repeat, path.name)
-        train(config, path.name, path, Path(sweep.weights) if sweep.weights else None)
+        train_recipe(config, path.name, path, Path(sweep.weights) if sweep.weights else None)
     except Exception as error:
         # One that fails as its model is built has no directory yet, and would seem to be waiting.
         if not checkpoints_in(path) and Summary(path).state == "stopped":
             path.mkdir(exist_ok=True)
-            cause = str(error).partition("\n")[0] if isinstance(error, OnwardError) else type(error).__name__
-            history.record(path, "failed", None, cause)
+            history.record(path, "failed", None, history.cause_of(error))
         raise
 
 

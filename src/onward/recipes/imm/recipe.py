@@ -174,9 +174,8 @@ class IMM(ImageRecipe):
         return settings.evals(self.draw, self.images, self.sample.seed, sampler)
 
     def rate(self, step: Step[float]) -> float:
-        rising = (step.index + 1) / self.lr_warmup if self.lr_warmup else 1
         falling = (1 - step.fraction) / self.lr_decay if self.lr_decay else 1
-        return min(1, rising, falling)
+        return min(step.warmed(self.lr_warmup), falling)
 
     def draw(self, state: State, seeds: Tensor, labels: Tensor) -> Tensor:
         x = generate(state["ema"], self.method, self.sample, seeds, labels, self.shape)

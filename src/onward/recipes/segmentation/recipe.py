@@ -119,7 +119,7 @@ class Segmentation(onward.Recipe):
         return torch.optim.SGD(groups, momentum=settings.momentum)
 
     def rate(self, step: Step[float]) -> float:
-        return min(1, (step.index + 1) / (self.lr_warmup or 1)) * (1 - step.fraction) ** self.lr_power
+        return step.warmed(self.lr_warmup) * (1 - step.fraction) ** self.lr_power
 
     def terms(self, state: State, batch: inputs.Sample) -> dict[str, Mean]:
         (pixels, extents, targets), model = batch, state["model"]

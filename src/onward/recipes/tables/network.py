@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from onward.readers.images import IMAGENET
 from onward.recipes.tables import config, splitter
 from onward.recipes.tables.backbone import Pyramid, ResNet
 from onward.recipes.tables.embedder import Divide, Embedder, Grids
@@ -17,7 +18,6 @@ from onward.recipes.tables.merger import Merger
 from onward.recipes.tables.reader import Reader, texts_by_position
 from onward.recipes.tables.table import Lines
 
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _PAPER = (1.0, 1.0, 1.0), (0.25, 0.25, 0.25)  # white is 0, where no norm would take it away
 
 
@@ -52,7 +52,7 @@ class Network(nn.Module):
         self.narrow = nn.Linear(embedding.width, merging.width) if merging.width else nn.Identity()
         self.reader, self.merger = reader, Merger(merging.width or embedding.width)
         self.is_local, self.narrowest = merging.reach == "cell", splitting.narrowest
-        for name, values in zip(("mean", "deviation"), _PAPER if backbone.norm == "none" else _IMAGENET, strict=True):
+        for name, values in zip(("mean", "deviation"), _PAPER if backbone.norm == "none" else IMAGENET, strict=True):
             self.register_buffer(name, 255 * torch.tensor(values), persistent=False)
         for part in (self.backbone, self.pyramid, self.splitter):
             part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

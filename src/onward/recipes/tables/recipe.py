@@ -138,7 +138,7 @@ class Tables(onward.Recipe):
 
     def rate(self, step: Step[float]) -> float:
         cosine = self.lr_last + (1 - self.lr_last) * (1 + math.cos(math.pi * step.fraction)) / 2
-        return min(1, (step.index + 1) / (self.lr_warmup or 1)) * cosine
+        return step.warmed(self.lr_warmup) * cosine
 
     def terms(self, state: State, batch: Batch) -> dict[str, Mean]:
         return loss.terms(state["model"], *batch, self.loss)
