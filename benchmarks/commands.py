@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import io
 import itertools
+import json
 import os
 import random
 import subprocess
@@ -91,6 +92,35 @@ def restart(device):
     print(f"\nA compiled imm/digits takes its first step after {first:.1f} s, and after {again:.1f} s when restarted.")
 
 
+def reporting():
+    """Of the run that `restart` made, with its one row of metrics repeated."""
+    log, cells = Path("restarted/metrics.jsonl"), []
+    row = json.loads(log.read_text().partition("\n")[0])
+    for count in (100_000, 1_000_000):
+        with log.open("w") as file:
+            for step in range(1, count + 1):
+                print(json.dumps(row | {"step": step, "samples": 256 * step, "loss": random.random()}), file=file)
+        cells.append(f"| {count:,} | {shown('status restarted')} | {shown('report restarted')} |")
+    print("\n| Logged steps | `status` | `report` |\n| --- | --- | --- |", *cells, sep="\n")
+
+
+def short_runs(device):
+    print("\n| A short run, whole | compile=false, s | compile=auto, s |\n| --- | --- | --- |")
+    for name, steps in (("convnet", 200), ("small", 3000)):
+        seconds = {False: [], "auto": []}
+        for turn, setting in enumerate([False, "auto"] * 2):
+            job, began = getattr(models, name)(device == "cuda", None), time.perf_counter()
+            settings = {"steps": steps, "batch_size": job.batch_size, "compile": setting, "device": device}
+            with contextlib.redirect_stderr(io.StringIO()):
+                onward.fit(job.model, loss, job.data, job.optimizer(), out=f"{name}-{turn}", **settings)
+            seconds[setting].append(time.perf_counter() - began)
+        print(f"| {name}, {steps:,} steps | {min(seconds[False]):.1f} | {min(seconds['auto']):.1f} |")
+
+
+def loss(model, batch):
+    return onward.Mean(models.classify(model, batch, "none"))
+
+
 def evaluation(device):
     print("\n| Evaluating the convnet on | Plain loop, channels-last, s | Onward, s |\n| --- | --- | --- |")
     job, evaluate, seconds = models.convnet(device == "cuda", None), loop.evaluate, []
@@ -100,9 +130,6 @@ def evaluation(device):
         scores = evaluate(*arguments)
         seconds.append(time.perf_counter() - began)
         return scores
-
-    def loss(model, batch):
-        return onward.Mean(models.classify(model, batch, "none"))
 
     loop.evaluate = timed_evaluate
     for count in (1000, 10_000):
@@ -130,5 +157,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as root, contextlib.chdir(root):
         os.environ |= {"ONWARD_CACHE": f"{root}/data", "TORCHINDUCTOR_CACHE_DIR": f"{root}/compiled"}
         evaluation(options.device)
+        short_runs(options.device)
         restart(options.device)
+        reporting()
         recipes({"uda": None} | given, options.device)

@@ -63,12 +63,17 @@ class Entry:
     arguments: tuple
     start_up: float = 0
     seconds: list = field(default_factory=list)  # of a step, in each turn
+    relative: list = field(default_factory=list)  # the same, over those of Onward in the turn beside it
     losses: list = field(default_factory=list)
     peak: float = 0
 
     @property
     def ours(self):
         return self.name.startswith("Onward")
+
+    @property
+    def ratio(self):
+        return statistics.median(self.relative)
 
     @property
     def median(self):
@@ -115,12 +120,16 @@ def _started(entry, warm_up, steps, caches):
         process.kill()
 
 
-def race(entries, warm_up, steps, turns, caches, together=True):
-    """Fills in the entries. Those too large to be in memory `together` take all their turns at once."""
-    for heat in [entries] if together else [[entry] for entry in entries]:
-        with contextlib.ExitStack() as stack:
-            waiting = [stack.enter_context(_started(entry, warm_up, steps, caches)) for entry in heat]
-            for turn in waiting * turns:
-                turn()
-    for entry in entries:
+def race(ours, others, warm_up, steps, turns, caches, at_once):
+    """Fills in the entries. The others come in heats that fit in memory, and `ours` runs in every heat."""
+    with _started(ours, warm_up, steps, caches) as our_turn:
+        for heat in (others[start : start + at_once] for start in range(0, len(others), at_once)):
+            with contextlib.ExitStack() as stack:
+                waiting = [stack.enter_context(_started(entry, warm_up, steps, caches)) for entry in heat]
+                for turn in [our_turn, *waiting] * turns:
+                    turn()
+            for entry in heat:
+                entry.relative = [a / b for a, b in zip(entry.seconds, ours.seconds[-turns:], strict=True)]
+    ours.relative = [1]
+    for entry in (ours, *others):
         entry.start_up = max(0, entry.start_up - warm_up * entry.median)

@@ -101,31 +101,31 @@ def recipe_entries(case, device, data):
     )
 
 
-def tabulate(name, entries):
-    """Prints the case's table, and returns its row of the summary."""
-    peer = min((entry for entry in entries if not entry.ours), key=lambda entry: entry.median)
-    ours = min((entry for entry in entries if entry.ours), key=lambda entry: len(entry.name))  # the one with no flag
-    print(f"\n| {name} | ms a step (range) | × the fastest peer | start-up and compiling, s | peak GB | mean loss |")
+def tabulate(name, ours, others):
+    """Prints the case's table, and returns its ratio and its row of the summary."""
+    peer = min((entry for entry in others if not entry.ours), key=lambda entry: entry.ratio)
+    print(f"\n| {name} | ms a step (range) | × Onward's time | start-up and compiling, s | peak GB | mean loss |")
     print("| --- " * 6 + "|")
-    for entry in entries:
+    for entry in (*others, ours):
         speed = f"{_ms(entry.median)} ({_ms(min(entry.seconds))}–{_ms(max(entry.seconds))})"
         rest = f"{entry.start_up:.1f} | {entry.peak:.2f} | {statistics.fmean(entry.losses):.3g}"
-        print(f"| {entry.name} | {speed} | {ratio(peer, entry):.2f} | {rest} |", flush=True)
+        print(f"| {entry.name} | {speed} | {entry.ratio:.2f} | {rest} |")
     # Each trainer has its own order of samples and its own dropout masks, so the losses can only agree as draws do.
     theirs, own = (statistics.fmean(entry.losses) for entry in (peer, ours))
     error = math.hypot(*(statistics.stdev(entry.losses) / len(entry.losses) ** 0.5 for entry in (peer, ours)))
     verdict = "agree" if abs(own - theirs) <= max(3 * error, 0.05 * abs(theirs)) else "DIFFER"
-    print(f"\nThe mean losses {verdict}: {own:.3g} against {theirs:.3g}, with a standard error of {error:.2g}.")
-    ratios = [a / b for a, b in zip(peer.seconds, ours.seconds, strict=True)]
-    cells = f"{peer.name}, {_ms(peer.median)}", _ms(ours.median)
-    cells += f"{ratio(peer, ours):.2f} ({min(ratios):.2f}–{max(ratios):.2f})", f"{peer.peak:.2f} / {ours.peak:.2f}"
-    again = "".join(f", again {entry.start_up:.1f}" for entry in entries if entry.name == AGAIN)
-    cells += (f"{peer.start_up:.0f} / {ours.start_up:.0f}{again}",)
-    return ratio(peer, ours), f"| {name} | {' | '.join(cells)} |"
-
-
-def ratio(peer, entry):
-    return statistics.median(a / b for a, b in zip(peer.seconds, entry.seconds, strict=True))
+    print(
+        f"\nThe mean losses {verdict}: {own:.3g} against {theirs:.3g}, with a standard error of {error:.2g}.",
+        flush=True,
+    )
+    again = "".join(f", again {entry.start_up:.1f}" for entry in others if entry.name == AGAIN)
+    cells = (
+        f"{peer.name}, {_ms(peer.median)}",
+        f"{peer.ratio:.2f} ({min(peer.relative):.2f}–{max(peer.relative):.2f})",
+        f"{peer.peak:.2f} / {ours.peak:.2f}",
+        f"{peer.start_up:.0f} / {ours.start_up:.0f}{again}",
+    )
+    return peer.ratio, f"| {name} | {' | '.join(cells)} |"
 
 
 def _ms(seconds):
@@ -139,7 +139,9 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the contenders whose name has one of these")
-    parser.add_argument("--cache", metavar="DIR", help="keep compiled code here, where each case starts from nothing")
+    parser.add_argument(
+        "--cache", metavar="DIR", help="keep compiled code here; without it, each case starts from nothing"
+    )
     options = parser.parse_args()
     data, gpu = {"uda": None} | dict(given.split("=", 1) for given in options.data), options.device == "cuda"
     possible = [*MODELS, *(name for name in RECIPES if name.partition("/")[0] in data), *OTHERS]
@@ -163,14 +165,16 @@ def main():
             parser.error("--only must leave both Onward and a peer")
         large = bool(case and case.on_cpu)
         steps, turns = (max(steps, 64), options.turns) if gpu else (steps, min(options.turns, 2 if large else 99))
+        ours = min((entry for entry in entries if entry.ours), key=lambda entry: len(entry.name))  # with no flag
+        others = [entry for entry in entries if entry is not ours]
         with tempfile.TemporaryDirectory() as caches:
             warm_up = 32 if gpu else 1 if large else max(4, steps // 2)
-            race(entries, warm_up, steps, turns, options.cache or caches, together=not (gpu or large))
-        summary[name] = tabulate(name, entries)
+            race(ours, others, warm_up, steps, turns, options.cache or caches, at_once=1 if gpu or large else 6)
+        summary[name] = tabulate(name, ours, others)
 
     if summary:
-        print("\n| Case | The fastest peer, ms a step | Onward, ms | × (range) | Peak GB | Start-up, s |")
-        print("| --- " * 6 + "|", *(row for _, row in summary.values()), sep="\n")
+        print("\n| Case | The fastest peer, ms a step | Onward, × as fast (range) | Peak GB | Start-up, s |")
+        print("| --- " * 5 + "|", *(row for _, row in summary.values()), sep="\n")
     if users := [summary[name][0] for name in MODELS if name in summary and name != "small"]:
         print(f"\nUsers' models, in geometric mean: {statistics.geometric_mean(users):.2f}×")
 

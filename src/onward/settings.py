@@ -216,6 +216,8 @@ def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 
 def nearest(key: str, known: list[str]) -> str:
+    if key in ("out", "weights", "nproc"):
+        return f"On the command line, write --{key}."
     elsewhere = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     close = elsewhere or difflib.get_close_matches(key.lower(), known, n=1)
     return f"Did you mean {close[0]}?" if close else f"The settings are: {', '.join(known)}."

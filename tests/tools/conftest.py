@@ -3,5 +3,5 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def line(scratch):
+def recipe_file(scratch):
     own_recipe.write()

@@ -1,10 +1,12 @@
 """Before a run: check, help, and references in YAML."""
 
+import importlib.metadata
 import re
 from pathlib import Path
 
 import jobs
 import pytest
+import torch
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -111,3 +113,27 @@ def test_text_from_the_command_line_stays_text_through_the_saved_config():
 def test_bad_references_are_named(text, message):
     with pytest.raises(OnwardError, match=message):
         settings(text)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train line.py:Line --batch-size 4", "A setting is written batch_size=4"),
+        ("train line.py:Line out=here", "write --out"),
+        ("sweep line.py:Line --grid lr=1,2 steps=3,4 --out sweep", "write --grid steps=3,4"),
+    ],
+)
+def test_habits_from_elsewhere_get_a_hint(line, message):
+    jobs.refused(line, message)
+
+
+def test_the_version():
+    assert jobs.cli("--version") == f"onward {importlib.metadata.version('onward')}\n"
+
+
+@pytest.mark.parametrize(("unit", "span", "warns"), [("step", 3, True), ("epoch", 3, False), ("step", 19, False)])
+def test_a_scheduler_that_seems_to_count_epochs_is_pointed_out(unit, span, warns):
+    optimizer = torch.optim.SGD((model := jobs.network()).parameters())
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, span)
+    jobs.fit(model, optimizer=optimizer, scheduler=cosine, schedule_unit=unit, epochs=3)
+    assert ("look like epochs" in jobs.log()) == warns

@@ -46,7 +46,7 @@ def test_another_optimizer_starts_afresh_and_an_added_average_starts_at_the_weig
 def test_what_cannot_be_forked_is_refused():
     jobs.commands(["train line.py:Line --out parent", "train line.py:Line --out other"])
     jobs.refused("fork parent --out child", "no step to take")
-    assert " finished" not in jobs.cli("status child")
+    assert " failed " in jobs.cli("status child")
     jobs.refused("fork parent steps=30 width=2 --out child", r"(?s)weight.*Build the model")
     jobs.cli("fork parent steps=30 --out child")
     jobs.refused("fork parent steps=30 --at 15 --out child", "not this fork")

@@ -103,12 +103,15 @@ def test_a_mirror_is_never_taken_from_another():
         jobs.fit(mirror="mirror", out="other", steps=20)
     with pytest.raises(OnwardError, match="another experiment"):
         jobs.fit(mirror="mirror", out="empty", seed=1)
+    with pytest.raises(OnwardError, match="(?s)lr: 0.01 → 0.5.*accept=lr"):
+        jobs.fit(mirror="mirror", out="empty", lr=0.5, steps=99)
     jobs.fit(mirror="its-own", out="empty", seed=1)
     with pytest.raises(OnwardError, match="no mirror, but holds"):
         jobs.fit(mirror="other", out="new")
     assert before == {path: path.read_bytes() for path in Path("mirror").rglob("*.safetensors")}
 
     jobs.fit(mirror="mirror", out="longer", steps=30)
+    assert "Fetched step 10" in jobs.log("longer")
     with pytest.raises(OnwardError, match="steps: 30 → 10"):
         jobs.fit(mirror="mirror")
     assert jobs.rows("run")[-1]["step"] == jobs.last_checkpoint("run").meta["step"] == 10

@@ -56,3 +56,8 @@ def test_stored_runs_show_without_torch():
         done = subprocess.run([sys.executable, "-c", code, command, "old"], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert command == "report" or done.stdout.count("%)") == len(list(Path("old").glob("*/experiment.json")))
+
+
+def test_a_short_run_that_diverged_says_so_and_has_no_best():
+    jobs.cli("train line.py:Line lr=50 steps=40 eval_every=40 --out run")
+    assert re.fullmatch(r"finished\|40/40 \(100%\)\|its last \d+ updates were skipped", "|".join(shown("run")))

@@ -1,5 +1,7 @@
 """The `onward` command. Each subcommand imports what it needs when it runs, so that help appears at once."""
 
+from typing import Annotated
+
 import typer
 
 from onward.cli import (
@@ -27,6 +29,23 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"onward {version('onward')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
 app.command("list")(presets.command)
 app.command("check", cls=presets.WithSettings)(check.command)
 app.command("train", cls=presets.WithSettings)(train.command)

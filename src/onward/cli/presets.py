@@ -1,3 +1,4 @@
+import itertools
 import shutil
 from typing import Annotated, Any
 
@@ -5,6 +6,7 @@ import typer
 from typer.core import TyperCommand
 
 from onward.cli.arguments import Overrides
+from onward.errors import OnwardError
 
 
 def command(
@@ -40,11 +42,19 @@ def _show_settings(name: str, overrides: list[str]) -> None:
 
 
 class WithSettings(TyperCommand):
-    """A command whose help, if it is given a CONFIG, goes on to that one's settings."""
+    """A command whose help goes on to the settings of any CONFIG that it is given, and which explains `--lr 0.1`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if {"-h", "--help"} & set(args) and not args[0].startswith("-"):
             print(self.get_help(ctx), end="\n\n")
             _show_settings(args[0], [])
             ctx.exit()
-        return super().parse_args(ctx, args)
+        given, own = list(args), {name for parameter in self.get_params(ctx) for name in parameter.opts}
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if (name := getattr(error, "option_name", None)) in own or not str(name).startswith("--"):
+                raise
+            key = str(name)[2:].replace("-", "_")
+            value = next((b for a, b in itertools.pairwise(given) if a == name and not b.startswith("--")), "VALUE")
+            raise OnwardError(f"{name} is no option; --help lists them. A setting is written {key}={value}") from None

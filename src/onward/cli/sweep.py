@@ -57,7 +57,12 @@ def command(
         raise OnwardError("Give --score NAME and --best min or max together.")
     settings, space = Config().read(config).override(overrides or ()), Space.parse(grid or (), search or (), trials)
     sweep = Sweep(settings.as_plain(), space, seeds, str(out), str(weights) if weights else None)
-    sweep.begin(score, best)
+    try:
+        sweep.begin(score, best)
+    except OnwardError as error:
+        for text in (text for text in overrides or () if "," in text and f": {text.partition('=')[0]}: " in str(error)):
+            error.add_note(f"To try each of several values, write --grid {text}")
+        raise
     if submit:
         from onward.sweep import array
 

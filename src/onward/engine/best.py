@@ -25,11 +25,12 @@ class Best:
         implied = numbers if len(numbers) == 1 else losses
         name = (evaluation.monitor or next(iter(implied), "")).removeprefix(f"{evaluation.name}/")
         if name not in numbers:
-            raise OnwardError(f"Say which score decides the best checkpoint: set monitor to one of {numbers}.")
+            problem = f"There is no score {name!r}" if name else "Say which score decides the best checkpoint"
+            raise OnwardError(f"{problem}: set monitor to one of {numbers}.")
         if (measure := f"{evaluation.best} {evaluation.name}/{name}") != self.measure:
             self.score, self.stale, self.measure = None, 0, measure
         score, sign = scores[name], 1 if evaluation.best == "min" else -1
-        if not math.isnan(score) and (self.score is None or sign * score < sign * self.score):
+        if sign * score < math.inf and (self.score is None or sign * score < sign * self.score):
             self.score, self.step, self.stale = score, done, 0
         else:
             self.stale += 1

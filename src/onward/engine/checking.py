@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from rich.filesize import decimal
 from torch import Tensor, nn
 
 from onward.cluster.placement import Placement
@@ -59,7 +60,7 @@ def check(recipe: Recipe, weights: Path | None, journal: Journal) -> Iterator[st
             evaluating += _try_evals(leg, crew)
 
         yield f"Memory: {_peak_bytes(hardware) / 1e9:.1f} GB at the peak, on {hardware.name}."
-        yield f"A checkpoint: {_checkpoint_bytes(timeline) / 1e6:,.1f} MB. {recipe.keep} are kept, and the best."
+        yield f"A checkpoint: {decimal(_checkpoint_bytes(timeline))}. {recipe.keep} are kept, and the best."
         yield (
             f"Expected: {duration(training)} for {timeline.steps:,} steps"
             + f", and {duration(evaluating)} for the evals' passes" * bool(evaluating)

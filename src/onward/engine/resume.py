@@ -38,23 +38,28 @@ def is_same_run(path: Path, old: Experiment, new: Experiment) -> bool:
 
 
 def objection_to(facts: Experiment, settings: Settings, meta: dict[str, Any]) -> str:
-    """The differences, a line each, for which a run could not continue from the checkpoint with this `meta`."""
+    """Why a run should not take over the checkpoint with this `meta` from a mirror. A new rate is no reason in a run's
+    own directory, but here it may well be another run's command, copied with the URL left in.
+    """
     old, done = meta["experiment"], meta["step"]
     new = facts | {key: old[key] for key in ("weights", "first weights")}
     changes = experiment.changes(old, new, done, scored=meta["best"]["step"] is not None)
-    refused = _refused(changes, settings)
-    if new["steps"] <= done:
-        refused |= {key: kind for key, kind in changes.items() if kind in (Change.RATE, Change.LENGTH)}
-    return _listed(refused, old, new)
+    refused = _refused(changes, settings, Change.OTHER, Change.RATE)
+    if new["steps"] < done:
+        return f"{_listed(refused | {'steps': Change.LENGTH}, old, new)}\nGive this run its own URL."
+    remedy = f"Give this run its own URL. To continue that one with the change, add {_accepting(refused)}"
+    return f"{_listed(refused, old, new)}\n{remedy}" if refused else ""
 
 
-def _refused(changes: Mapping[str, Change], settings: Settings) -> dict[str, Change]:
+def _refused(changes: Mapping[str, Change], settings: Settings, *kinds: Change) -> dict[str, Change]:
     def accepted(name: str) -> bool:
         return any(name == key or name.startswith(f"{key}.") for key in settings.accept)
 
-    return {
-        key: kind for key, kind in changes.items() if kind is Change.OTHER and not accepted(experiment.name_of(key))
-    }
+    return {key: kind for key, kind in changes.items() if kind in kinds and not accepted(experiment.name_of(key))}
+
+
+def _accepting(changes: Mapping[str, Change]) -> str:
+    return f"accept={','.join(dict.fromkeys(map(experiment.name_of, changes)))}"
 
 
 def _listed(changes: Mapping[str, Change], old: Experiment, new: Experiment) -> str:
@@ -128,7 +133,7 @@ class Earlier:
                 "to train from them, use another directory."
             )
         if self.inherited and self.done >= self.timeline.steps:
-            raise OnwardError(f"The fork begins at step {self.done}, so it has no step to take. Make it longer.")
+            raise OnwardError(f"The fork begins at step {self.done}, so it has no step to take. Give it more steps.")
         if self.inherited and self.meta["finished"]:
             trainer.best.stale = 0
         if trainer.finished:
@@ -182,13 +187,13 @@ class Earlier:
             driver.replay(state["scores"], *self.timeline.seen_by(driver, self.done))
 
     def _refuse_another_experiment(self) -> None:
-        if refused := _refused(self.changes, self.timeline.settings):
+        if refused := _refused(self.changes, self.timeline.settings, Change.OTHER):
             unseeded = any("data" in key for key in refused) and "recipe" not in self.about["config"]
             raise OnwardError(
                 f"{self.run} holds a {'finished' if self.meta['finished'] else 'started'} run of another experiment:"
                 f"{_listed(refused, self.old, self.new)}\nUndo the change to continue it, or {self._fork()}\n"
                 + "If the script draws or splits its data at random, seed that. " * unseeded
-                + f"If the change is harmless, add accept={','.join(map(experiment.name_of, refused))}"
+                + f"If the change is harmless, add {_accepting(refused)}"
             )
 
     def _refuse_stale_weights(self, trainer: Trainer) -> None:

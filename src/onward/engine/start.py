@@ -24,7 +24,6 @@ from onward.engine.tiers import Tiers
 from onward.engine.timeline import Timeline
 from onward.errors import OnwardError, interrupted
 from onward.followers import team
-from onward.followers.mirror import Mirror
 from onward.plan import Stage
 from onward.products import Rate
 from onward.recipe import Recipe
@@ -116,7 +115,10 @@ def _claim(start: Start, timeline: Timeline, facts: Any, journal: Journal, clean
     path = cleanup.enter_context(
         directory.claimed(start.out, name, facts, lambda run, old: is_same_run(run, old, facts))
     )
+    journal.path = path / "log.txt"
     if timeline.settings.mirror:
+        from onward.followers.mirror import Mirror  # most runs need not load fsspec
+
         Mirror(path, timeline.settings.mirror).restore(partial(objection_to, facts, timeline.settings), journal)
     if start.fork:
         start.fork.make(path, journal)

@@ -10,10 +10,12 @@ from pathlib import Path
 
 from onward.cluster.watch import PeerLost
 from onward.cluster.world import World
+from onward.engine.driver import Driver
 from onward.engine.loop import Trainer
 from onward.errors import OnwardError
 from onward.run import history
 from onward.run.checkpoint import checkpoints_in
+from onward.run.fork import origin_of
 from onward.run.journal import Journal
 
 
@@ -30,7 +32,7 @@ def failures(run: Path, world: World, journal: Journal, training: bool = False) 
             journal.record(cause := "Lost contact with another process.")
         else:
             journal.record(f"Failed with {cause}:\n{''.join(traceback.format_tb(error.__traceback__))}")
-        if world.leads and (training or not checkpoints_in(run)):
+        if world.leads and (training or max(checkpoints_in(run), default=0) == origin_of(run).get("step", 0)):
             history.record(run, "stopped" if isinstance(error, KeyboardInterrupt) else "failed", None, cause)
         raise
 
@@ -45,8 +47,12 @@ def course(trainer: Trainer) -> Iterator[None]:
     with failures(trainer.path, trainer.world, trainer.journal, training=True):
         yield
     cause = "" if trainer.finished else signal.Signals(trainer.crew.requests.stop or signal.SIGTERM).name
+    streak = max(trainer.meter.streaks.values(), default=0)
+    trouble = f"its last {streak} updates were skipped" * (streak > 1 and not cause)
+    if trouble:
+        trainer.journal.warn(f"The run has finished, but {trouble}. If it diverged, lower the learning rate.")
     if leads:
-        history.record(trainer.path, "stopped" if cause else "finished", trainer.done, cause)
+        history.record(trainer.path, "stopped" if cause else "finished", trainer.done, cause or trouble)
     _tell_end(trainer, cause, timedelta(seconds=round(time.monotonic() - began)))
 
 
@@ -68,8 +74,20 @@ def _tell_start(trainer: Trainer) -> None:
         for source in leg.feed.sources.values():
             if source.caveat:
                 journal.once(source.caveat + " Each process reads all of it, and keeps its share." * (size > 1))
+    for driver in timeline.drivers.values():
+        if _seems_to_count_epochs(driver, timeline.settings.epochs or 0, timeline.steps):
+            journal.warn(
+                f"{type(driver.schedule).__name__} advances once a step, but its numbers look like epochs. If they "
+                'are, add schedule_unit="epoch".'
+            )
     if modules and not any(layer.training for module in modules for layer in module.modules()):
         journal.warn("The model is in evaluation mode and stays so. If dropout should be on, call model.train() first.")
+
+
+def _seems_to_count_epochs(driver: Driver, epochs: float, steps: int) -> bool:
+    spans = [getattr(driver.schedule, name, 0) for name in ("T_max", "step_size")]
+    longest = max([*spans, *getattr(driver.schedule, "milestones", ())])
+    return not driver.per_epoch and 0 < longest <= epochs < steps / 2
 
 
 def _tell_end(trainer: Trainer, cause: str, took: timedelta) -> None:

@@ -112,10 +112,7 @@ class Mirror:
                 with self._fetched(name) as checkpoint:
                     origin = json.loads(self._read(fork.FILE)) if fork.FILE in self._listed() else {}
                     if origin.get("step") != checkpoint.meta["step"] and (differences := objection(checkpoint.meta)):
-                        raise OnwardError(
-                            f"mirror: {self.url} holds a run of another experiment:{differences}\n"
-                            "Undo the change to continue it, or give this run its own URL."
-                        )
+                        raise OnwardError(f"mirror: {self.url} holds a run of another experiment:{differences}")
                     for record in filter(self._listed().__contains__, _RECORDS):
                         self._fetch(record, self.run / record)
                     for folder in _GROWING:

@@ -106,6 +106,8 @@ function showSettings() {
   const keys = keysOf("settings");
   const differs = (key) => runs.some((run) => own(run.settings, key) !== own(runs[0].settings, key));
   const [differing, same] = [keys.filter(differs), keys.filter((key) => !differs(key))];
+  const holders = (key) => runs.filter((run) => own(run.settings, key) !== undefined).length;
+  differing.sort((a, b) => holders(b) - holders(a));
   section("settings", runs.length > 1 ? "Settings that differ" : "Settings",
     differing.length ? byRun("settings", differing) : runs.length > 1 ? make("p", {}, "None do.") : "",
     folded(`${same.length} ${runs.length > 1 ? "that they share" : "settings"}`,

@@ -76,7 +76,7 @@ def _is_score(key: str, curves: dict[str, Curve]) -> bool:
 
 
 def _last(curve: Curve) -> str:
-    return f"{curve.values[-1]:.4g}"
+    return f"{curve.values[-1]:.4g}".replace("nan", "not finite")
 
 
 def _skips(curve: Curve) -> dict[str, Any]:

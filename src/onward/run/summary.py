@@ -35,7 +35,8 @@ class Summary:
         if self.live:
             return "running"
         last = self.events[-1]["event"] if self.events else None
-        if self.meta.get("finished") and self.meta["experiment"]["steps"] >= self.steps and last != "forked":
+        inherited = any(event["event"] == "forked" and event["step"] == self.meta.get("step") for event in self.events)
+        if self.meta.get("finished") and self.meta["experiment"]["steps"] >= self.steps and not inherited:
             return "finished"
         return "failed" if last == "failed" else "stopped"
 
@@ -68,7 +69,8 @@ class Summary:
             seconds = (self.steps / self.last_row["step"] - 1) * self.last_row["samples"] / rate
             return f"{duration(seconds)} left"
         if state == "finished":
-            return "early, for want of a new best" * (self.step < self.steps)
+            trouble = last.get("cause", "") if last.get("event") == "finished" else ""
+            return trouble or "early, for want of a new best" * (self.step < self.steps)
         return "" if self.live else "killed" if last.get("event") == "started" else last.get("cause", "")
 
     @cached_property

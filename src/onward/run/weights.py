@@ -52,7 +52,7 @@ def locate(path: Path, at: str, journal: Journal) -> Checkpoint:
             journal.warn(f"The best step, {found.meta['best']['step']}, is not saved. Using the best before it.")
         at = str(best)
     if not at.isdecimal() or int(at) not in checkpoints:
-        raise OnwardError(f"--at: {path} has no checkpoint {at}. Use best, last or one of {sorted(checkpoints)}.")
+        raise OnwardError(f"at: {path} has no checkpoint {at}. Use best, last or one of {sorted(checkpoints)}.")
     return checkpoints[int(at)]
 
 
