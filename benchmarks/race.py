@@ -130,6 +130,6 @@ def race(ours, others, warm_up, steps, turns, caches, at_once):
                     turn()
             for entry in heat:
                 entry.relative = [a / b for a, b in zip(entry.seconds, ours.seconds[-turns:], strict=True)]
-    ours.relative = [1]
+    ours.relative, ours.losses = [1], ours.losses[: warm_up + turns * steps]  # of the same steps as the others
     for entry in (ours, *others):
         entry.start_up = max(0, entry.start_up - warm_up * entry.median)

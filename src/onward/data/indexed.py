@@ -140,6 +140,10 @@ class TensorSource(IndexedSource):
         self.bare = isinstance(dataset, Tensor)
 
     @cached_property
+    def is_fresh(self) -> bool:  # type: ignore[override]
+        return self.tensors[0].device == self.device
+
+    @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         tensors = backing_tensors(self.stream.dataset) or ()
         fits = self.device.type == "cuda" and sum(t.nbytes for t in tensors) < torch.cuda.mem_get_info()[0] / 4
@@ -168,6 +172,8 @@ def backing_tensors(dataset: Any) -> tuple[Tensor, ...] | None:
 
 
 class SeedSource(IndexedSource):
+    is_fresh = True
+
     def load(self, position: int, size: int, cutter: Cutter) -> Loaded:
         seeds = mix(self.sample_key, np.arange(position, position + size, dtype=np.uint64)).view(np.int64)
         spans = cutter(size)

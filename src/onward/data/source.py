@@ -48,6 +48,8 @@ class Source(ABC):
     size: int | None = None
     #: Whether batches can be read ahead without touching what `state_dict` returns.
     random_access = True
+    #: Whether its batches are copies on the device, which a loss may change without harm to the data.
+    is_fresh = False
     #: Which promises hold, if not all do.
     caveat: str | None = None
     #: How many shapes its batches have by design.

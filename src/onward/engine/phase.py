@@ -40,6 +40,7 @@ class Context:
     buffers: Buffers
     step: Step[Tensor]
     wants_means: bool
+    uses_batch_once: bool  # so that a whole step needs no copy of it
 
     @property
     def split_unasked(self) -> bool:
@@ -117,7 +118,8 @@ class PhaseRunner:
         self.rule.refresh()
         seed_all(mix(key, piece.start), self.hardware.device)
         with retriable():
-            report = self.whole(layout, self.rule, self.context.feed.on_device(piece))
+            batch = piece.batch if self.context.uses_batch_once else self.context.feed.on_device(piece)
+            report = self.whole(layout, self.rule, batch)
         if report and report.row.is_cuda:  # a CUDA graph overwrites its outputs when it runs again
             return report._replace(row=report.row.clone())
         return report

@@ -31,9 +31,9 @@ class Stepper:
         self.step = leg.step_on_device(leg.start, self.device)
         averages = [update.change.target for update in stage.updates if isinstance(update.change, Average)]
         wants_means = len(averages) < len(stage.updates)
-        self.context = Context(
-            stage.state, leg.feed, crew, tiers, Buffers(stage.state, averages), self.step, wants_means
-        )
+        once = len(stage.phases) == 1 and all(source.is_fresh for source in leg.feed.sources.values())
+        buffers = Buffers(stage.state, averages)
+        self.context = Context(stage.state, leg.feed, crew, tiers, buffers, self.step, wants_means, once)
         self.phases = {
             prefix: PhaseRunner(phase, f"{leg.prefix}{prefix}phase", self.context)
             for prefix, phase in leg.phases.items()

@@ -9,6 +9,8 @@ from onward.engine.terms import Terms, objective, total_name
 from onward.errors import OnwardError
 from onward.measures import divide
 
+_FEW = 16
+
 
 class Report(NamedTuple):
     """What a phase did. `row` holds the total of each name, then the count of each, then whether it stepped."""
@@ -26,6 +28,8 @@ def norm_of(gradients: list[Tensor]) -> Tensor:
             "The loss has no gradient for any parameter of its optimizer. Look for .item(), .detach(), no_grad or "
             "weight=0 in the loss, and check that the optimizer was built on this model's parameters."
         )
+    if torch.compiler.is_compiling() and len(gradients) <= _FEW:  # one kernel, in place of a call for each
+        return torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients]).norm()
     return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
 
 
