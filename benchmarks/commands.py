@@ -33,7 +33,7 @@ ONE_STEP = {
 
 
 def timed(line, *, until=None):
-    """The seconds and the peak memory of a command, or of its start `until` it prints that."""
+    """The seconds of a command, or of its start `until` it prints that."""
     began = time.perf_counter()
     process = subprocess.Popen(
         [sys.executable, "-m", "onward", *line.split()], stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True
@@ -42,13 +42,12 @@ def timed(line, *, until=None):
     seconds = time.perf_counter() - began
     if until:
         process.terminate()
-    _, status, usage = os.wait4(process.pid, 0)
-    assert until or not status, "".join(lines)
-    return seconds, usage.ru_maxrss / 1e6
+    assert not process.wait() or until, "".join(lines)
+    return seconds
 
 
 def shown(*lines, **options):
-    return " / ".join("{:.1f} s, {:.1f} GB".format(*timed(line, **options)) for line in lines)
+    return " / ".join(f"{timed(line, **options):.1f} s" for line in lines)
 
 
 def inputs(recipe, count):
@@ -88,7 +87,7 @@ def recipes(data, device):
 
 def restart(device):
     line = f"train imm/digits compile=true log_every=1 device={device} --out restarted"
-    first, again = (timed(line, until="step ")[0] for _ in range(2))
+    first, again = (timed(line, until="step ") for _ in range(2))
     print(f"\nA compiled imm/digits takes its first step after {first:.1f} s, and after {again:.1f} s when restarted.")
 
 

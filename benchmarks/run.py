@@ -45,7 +45,7 @@ RECIPES = {
         "stylegan/ada",
         16,
         IMAGES + "batch_size=32 network.clamp=null",
-        "data.side=32 batch_size=4 precision=fp32 compile=false",
+        "data.side=32 batch_size=8 precision=fp32 compile=false",
     ),
     "imm/small": Case("imm/small", 12, IMAGES, compiles=True),
     "imm/cifar10": Case(

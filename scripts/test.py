@@ -5,4 +5,5 @@ import sys
 from environment import install, run
 
 install("test")
-run("pytest", "-q", "-rs", "--numprocesses=2", "--dist=worksteal", *sys.argv[1:])
+# One more worker than CI has cores, as many tests wait for other processes.
+run("pytest", "-q", "-rs", "--numprocesses=3", "--dist=worksteal", *sys.argv[1:])

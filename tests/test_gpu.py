@@ -2,6 +2,7 @@
 
 import grids
 import jobs
+import own_recipe
 import pictures
 import pytest
 import ranks
@@ -9,6 +10,7 @@ import scenes
 import texts
 import torch
 
+from onward import Mean
 from onward.engine.buffers import Buffers, restore_unless
 from onward.engine.peers import FlatGradients
 from onward.engine.step import Stepper
@@ -36,6 +38,27 @@ def test_deterministic_runs_resume_to_the_bit(settings, precision):
     jobs.crashing(jobs.classifier, at=20, **settings)
     jobs.classifier(**settings)
     jobs.assert_identical("run", "unbroken")
+
+
+@cuda
+def test_sizes_that_vary_are_compiled_and_resume_to_the_bit():
+    def job(**settings):
+        torch.manual_seed(0)
+        rows = [torch.randn(2 + number % 7, 4) for number in range(40)]
+        settings |= {"collate": torch.cat, "device": "cuda", "deterministic": True, "compile": True, "save_every": 3}
+        jobs.fit(loss=lambda model, batch: Mean(model(batch).square()), data=rows, **settings)
+
+    job(out="unbroken")
+    jobs.crashing(job, at=8)
+    job()
+    assert "for sizes that vary" in jobs.log() and "compiled whole" in jobs.log()
+    jobs.assert_identical("run", "unbroken")
+
+
+@cuda
+def test_check_tells_the_memory_of_the_gpu():
+    own_recipe.write()
+    assert f"on {torch.cuda.get_device_name()}" in jobs.cli("check line.py:Line device=cuda")
 
 
 @cuda
