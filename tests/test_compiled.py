@@ -289,3 +289,16 @@ def test_a_model_that_the_user_compiled_is_saved_with_plain_keys():  # pitfall 7
     jobs.fit(torch.compile(model, backend="eager"), ema=0.9, steps=5)
     assert jobs.final_state("run")["weights"]["ema"].keys() == model.state_dict().keys()
     assert jobs.fit(ema=0.9)[1].step == 10
+
+
+def test_the_survey_counts_through_a_users_own_functions_and_sparse_gradients():
+    class Twice(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, x: 2 * x)
+
+    def loss(model, tokens):
+        return Mean(torch.utils.checkpoint.checkpoint(torch.sin, Twice.apply(model(tokens)), use_reentrant=True))
+
+    model = nn.Embedding(9, 4, sparse=True)
+    jobs.fit(model, loss, torch.arange(9), torch.optim.SGD(model.parameters()), steps=200)
+    ((operations, elements, _),) = jobs.last_checkpoint("run").read("training")["tiers"][0]["extents"][""].values()
+    assert operations == 5 and elements == 3 * 8 * 4 + 1
