@@ -49,7 +49,8 @@ def shortened(words):
 
 
 def command_lines(text):
-    return [shlex.split(line, comments=True) for line in text.replace("\\\n", "").splitlines() if line.strip()]
+    lines = text.replace("\\\n", "").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
 def parse(words):
