@@ -65,6 +65,8 @@ def quick_products(weights: Iterable[Tensor]) -> Iterator[None]:
 
 def gain_in(graph: torch.fx.Graph) -> bool:
     """Whether a captured program's products gain, taken together. Its shapes repeat, so far smaller ones do."""
+    if not Rate.restored:
+        return False
     sizes = []
     for node in graph.nodes:
         first = _WRITTEN.get(getattr(node.target, "__name__", str(node.target)))
@@ -72,7 +74,7 @@ def gain_in(graph: torch.fx.Graph) -> bool:
             factor, result = (each.meta["example_value"] for each in (node.args[first], node))
             sizes.append(result.numel() * factor.shape[-1])
     varying = not all(isinstance(size, int) for size in sizes)
-    return Rate.restored and (varying or sum(sizes) >= _LARGE_REPEATED_PRODUCT * len(sizes))
+    return varying or sum(sizes) >= _LARGE_REPEATED_PRODUCT * len(sizes)
 
 
 def with_onednn(function: Callable[..., Any], *arguments: Any) -> Any:

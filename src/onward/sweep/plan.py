@@ -75,24 +75,23 @@ class Sweep:
 
     def _require_same_experiment(self) -> None:
         """All that is ranked together must be what this command would train."""
-        points, wanted = self.ledger.read()["points"], {number for number, _ in self.trials()}
-        runs = (
-            (int(number), point, Summary(self.ledger.run_of(int(number), point, 0))) for number, point in points.items()
-        )
-        finished = [(number, point, run) for number, point, run in runs if run.state == "finished"]
-        for number, point, run in finished:
-            changed = self._changed(point, 0, run) - _FREE - (set(LENGTHS) if number in wanted else set())
-            if changed:
+        wanted, witness = {number for number, _ in self.trials()}, None
+        for number, point in self.ledger.read()["points"].items():
+            run = Summary(self.ledger.run_of(int(number), point, 0))
+            if run.state != "finished":
+                continue
+            changed = self._changed(point, 0, run) - _FREE
+            if refused := changed - set(LENGTHS) if int(number) in wanted else changed:
                 raise OnwardError(
-                    f"{run.path} is of another experiment, as {', '.join(sorted(changed))} changed. Undo that, or "
+                    f"{run.path} is of another experiment, as {', '.join(sorted(refused))} changed. Undo that, or "
                     "choose another --out."
                 )
-        # Started again, a finished run trains nothing, but refuses if the code or the data has changed.
-        for _, point, run in [entry for entry in finished if not self._changed(entry[1], 0, entry[2]) & set(LENGTHS)][
-            :1
-        ]:
+            if not (changed or witness):
+                witness = point, run.path
+        if witness:  # started again, a finished run trains nothing, but refuses if the code or the data has changed
+            point, path = witness
             config = self.config(point, 0, "").override(["device=cpu", "trackers=[]", "mirror=none"])
-            train_recipe(config, run.path.name, run.path, Path(self.weights) if self.weights else None)
+            train_recipe(config, path.name, path, Path(self.weights) if self.weights else None)
 
     def _changed(self, point: Point, repeat: int, run: Summary) -> set[str]:
         wanted = flatten(self.config(point, repeat, run.path.name).typed(self.model, without="recipe").as_config())
